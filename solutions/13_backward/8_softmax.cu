@@ -116,9 +116,10 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 1) softmax_kernel(const Team
 template <typename T, int kSize>
 cudaError_t launch_kernel(const Args& args, cudaStream_t stream) {
   const int vectors = args.width / kSize;
-  // Two neighbouring vectors fill a sector.
-  const std::int64_t wanted =
-      std::max<std::int64_t>(ceil_div(vectors, kVectors<kSize>), std::min(vectors, 2));
+  // Two neighbouring vectors fill a sector, and eight a cache line. So a narrow row gets up to
+  // eight lanes, as long as each has two vectors to load. Rows of single elements lose by that.
+  const int neighbours = std::clamp((vectors + 1) / 2, std::min(vectors, 2), kSize == 1 ? 2 : 8);
+  const auto wanted = std::max<std::int64_t>(ceil_div(vectors, kVectors<kSize>), neighbours);
   return launch_teams(softmax_kernel<T, kSize>, args, RowTeams(args.rows, wanted), stream);
 }
 

@@ -99,7 +99,7 @@ Trial make_trial(const Case& given, Random& random) {
 TEST(SoftmaxBackward, EveryTeamAndType) {
   Random random;
   for (const DType dtype : kAllDTypes) {
-    for (const int width : {256, 1, 7, 8, 40, 77, 1001, 1032, 8200}) {
+    for (const int width : {256, 1, 7, 8, 40, 77, 128, 1001, 1032, 8200}) {
       ASSERT_TRUE(passes(make_trial({3, width, dtype}, random)));
     }
   }
