@@ -31,7 +31,9 @@ def attribute_names(model):
     return [set(vars(module)) for module in model.modules()]
 
 
-def test_the_report_is_live_and_printable(model):
+def test_the_report_is_live_and_printable(model, monkeypatch):
+    # In a build without wgmma, an earlier test's Linears would add a line about the card.
+    monkeypatch.setattr("ltx_kernels._report.wgmma_objections", {})
     model.append(MochiRMSNorm(16, 1e-6).to(DEVICE))
     report = patch(model)
     assert report.replaced == {"0": "diffusers RMSNorm", "2": "torch RMSNorm"}
