@@ -298,6 +298,36 @@ def test_compiled_training_under_autocast():
     assert list(report.traced) == ["kernel"]
 
 
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:The AccumulateGrad node's stream")
+def test_torchs_cuda_graphs_replay_both_passes():
+    inputs = FLUX.make_inputs(drawing(BF16))
+
+    class Denoiser(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = with_lora(FLUX, BF16)
+            self.report = patch(self.model)
+
+        def forward(self, latents):
+            with torch.autocast(DEVICE.type, BF16, cache_enabled=False):
+                return self.model(**inputs | {"hidden_states": latents}, return_dict=False)[0]
+
+    def step(denoiser, latents):
+        denoiser.zero_grad()
+        found = backward(denoiser, denoiser(latents).float().square().sum(), [])
+        return torch.cat([x.flatten().float() for x in found.values()])
+
+    latents = inputs["hidden_states"]
+    plain = Denoiser()
+    graphed = torch.cuda.make_graphed_callables(Denoiser(), (latents,), allow_unused_input=True)
+    calls = graphed.report.training_calls
+    for seed in (7, 8):
+        other = drawing(BF16, seed)(*latents.shape)
+        assert relative_error(step(graphed, other), step(plain, other)) < 0.01
+    assert graphed.report.training_calls == calls > 0
+
+
 @pytest.mark.parametrize("name", MAIN)
 def test_attention_gets_every_gradient_in_one_layout(name):
     class Layouts(TorchDispatchMode):
