@@ -180,12 +180,11 @@ def _cases(rows: Iterable[results.Row], group: str) -> str:
     if not measured:
         return NOT_MEASURED
     impls = [impl for impl in NAMES if any(impl in times for times in measured.values())]
-    unit, scale = ("ms", 1e-3) if group == "model" else ("µs", 1.0)
     table = [
-        (case, *(figure(times[impl] * scale) if impl in times else "" for impl in impls))
+        (case, *(figure(times[impl]) if impl in times else "" for impl in impls))
         for case, times in measured.items()
     ]
-    return _table((f"Time in {unit}", *(f">{NAMES[impl]}" for impl in impls)), table)
+    return _table(("Time in µs", *(f">{NAMES[impl]}" for impl in impls)), table)
 
 
 def model_speed(*names: str) -> str:
