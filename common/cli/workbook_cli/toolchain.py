@@ -62,8 +62,8 @@ GOOGLETEST_REMEDY = "On Debian or Ubuntu: sudo apt install libgtest-dev."
 
 # What the drop-in's chapter, tests and benchmarks import. Any installed version is used instead.
 DROPIN_MODULES = {
-    "torch": "torch==2.11.0",
-    "diffusers": "diffusers>=0.40,<0.44",
+    "torch": "torch==2.16.*",
+    "diffusers": "diffusers>=0.40,<0.45",
 }
 TEST_MODULES = DROPIN_MODULES | {
     name: name.replace("_", "-")
