@@ -97,6 +97,8 @@ __global__ void rms_norm_kernel(const __nv_bfloat16* __restrict__ input,   // [r
   const auto row_start = [&](int item) { return (first_row + item) * width; };
   const auto stage_of = [&](int item) { return stages + std::int64_t{item % kStages} * width; };
   const auto fetch = [&](int item) {
+    // A barrier orders threads. This proxy fence orders their reads of the slot before the copy.
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     start_copy(stage_of(item), input + row_start(item), width * sizeof(__nv_bfloat16),
                &filled[item % kStages]);
   };

@@ -45,6 +45,21 @@ __device__ void send(MaxSum summary, float2* slot, std::uint64_t* barrier, int r
       : "memory");
 }
 
+/// Chapter 3's wait, which acquires at the scope of a block, widened to see what other blocks
+/// wrote.
+__device__ void wait_for_phase(std::uint64_t* barrier, std::uint32_t parity) {
+  std::uint32_t ended = 0;
+  while (ended == 0) {  // NOLINT(bugprone-infinite-loop): the asm sets it.
+    asm volatile(
+        "{ .reg .pred ended;\n"
+        "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 ended, [%1], %2;\n"
+        "selp.u32 %0, 1, 0, ended; }"
+        : "=r"(ended)
+        : "r"(shared_address(barrier)), "r"(parity)
+        : "memory");
+  }
+}
+
 // Two of the largest blocks must fit on a multiprocessor, which leaves a thread 64 registers.
 __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kMostWarps* kWarpSize, 2)
     softmax_kernel(const T* __restrict__ input,  // [rows, width]

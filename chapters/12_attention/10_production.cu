@@ -35,6 +35,8 @@ template <typename T, typename S>
 struct Softmax {
   static constexpr int kScores = S::kKeys / 2;
   static constexpr int kSteps = S::kKeys / kWgmmaDepth;
+  /// Below this, rounding an offset changes a row's weights by less than 1%, and all alike.
+  static constexpr float kHugeOffset = 0x1p18F;
 
   float scores[kScores] = {};
   std::uint32_t weights[kSteps][4] = {};
@@ -69,6 +71,14 @@ struct Softmax {
       most = fmaxf(most, __shfl_xor_sync(~0U, most, 2));
       // It stays finite even if every key is masked, or the weights would be NaN.
       maxima[half] = fmaxf(most * factor, -FLT_MAX);
+    }
+    // weigh() subtracts a rounded maximum from an exact product. Near 10^9 the two differ by up to
+    // 32, and 2^32 is no fp16 number. So huge scores are rounded first, just as the maximum was.
+    const bool is_huge = fmaxf(fabsf(maxima[0]), fabsf(maxima[1])) >= kHugeOffset;
+    if (__builtin_expect(__any_sync(~0U, is_huge), 0)) {
+#pragma unroll
+      for (float& score : scores) score = __fmul_rn(score, factor);
+      factor = 1.0F;
     }
   }
 

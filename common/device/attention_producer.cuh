@@ -130,6 +130,8 @@ class Producer {
     SlotBarriers& barriers = storage_.query_barriers[slot];
     wait_for_phase(&barriers.empty, query_cursor_.lap ^ 1);
     query_cursor_.advance(S::kQuerySlots);
+    // `ldmatrix` has read the last tile, and the barrier alone does not order that before a copy.
+    if constexpr (S::kHoldsQueries) fence_for_async_reads();
     send(storage_.queries[slot], barriers, plan_.query, tile, tile.query);
   }
 

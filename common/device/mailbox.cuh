@@ -43,8 +43,18 @@ struct Mailbox {
             "f"(message.x), "f"(message.y)
           : "memory");
     }
-    // After this nothing more is on its way to this block, so it may end when it likes.
-    wait_for_phase(&barrier, 0);
+    // Other blocks write the slots, so the wait must acquire at the scope of the cluster. After it
+    // nothing more is on its way to this block, so it may end when it likes.
+    std::uint32_t ended = 0;
+    while (ended == 0) {  // NOLINT(bugprone-infinite-loop): the asm sets it.
+      asm volatile(
+          "{ .reg .pred ended;\n"
+          "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 ended, [%1], 0;\n"
+          "selp.u32 %0, 1, 0, ended; }"
+          : "=r"(ended)
+          : "r"(shared_address(&barrier))
+          : "memory");
+    }
   }
 
   /// The warps in a cluster of @p blocks.

@@ -50,10 +50,21 @@ cudaError_t describe_tensor(CUtensorMap& map, const void* data, const Axis (&axe
     box[i] = axes[i].box;
     skip_nothing[i] = 1;
   }
-  const CUresult result = encode(
-      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(data), sizes, stride_bytes + 1,
-      box, skip_nothing, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const auto fill_map = [&] {
+    return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(data), sizes,
+                  stride_bytes + 1, box, skip_nothing, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                  CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  CUresult result = fill_map();
+  // The runtime gives a new thread its context at the first call that needs one. The driver does
+  // not.
+  if (result == CUDA_ERROR_INVALID_CONTEXT) {
+    int device = 0;
+    if (const cudaError_t status = cudaGetDevice(&device)) return status;
+    if (const cudaError_t status = cudaSetDevice(device)) return status;
+    result = fill_map();
+  }
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
@@ -109,7 +120,8 @@ __device__ inline void start_box_multicast(std::uint32_t tile, const CUtensorMap
       : "memory");
 }
 
-/// Shows this thread's writes to shared memory to the copy engine and the tensor cores.
+/// The proxy fence. It orders the ordinary loads and stores of shared memory that came before it
+/// ahead of what the copy engine and the tensor cores do there after it.
 __device__ inline void fence_for_async_reads() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

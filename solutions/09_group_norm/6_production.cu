@@ -167,13 +167,11 @@ template <typename T, Vectors kVectors>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) apply_kernel(const Plan plan) {
   __shared__ float4 of_group[kThreads];
   Walk<T, kVectors> walk(plan.args, plan.tiling, true);
-  // No block starts before summarise_kernel has passed its own wait. So whatever wrote the input
-  // and the operands has finished, and only the summaries must be waited for.
-  walk.start();
-  const Affine affine = own_affine(plan, walk);
   const float4* const summaries =
       plan.summaries + std::int64_t{walk.slab} * plan.tiling.groups * plan.entries;
   wait_for_earlier_kernels();
+  walk.start();
+  const Affine affine = own_affine(plan, walk);
   if (plan.entries > 1) {
     merge_groups(
         plan.tiling.groups, plan.entries,
