@@ -43,8 +43,6 @@ for tool in (toolchain.CMAKE, toolchain.NINJA, toolchain.NVCC):
     toolchain.require(tool)
 with ThreadPoolExecutor() as pool:
     download = pool.submit(install)
-    if "site-packages" in toolchain.require(toolchain.NVCC).parts:
-        download.result()  # torch may replace the wheel that has this nvcc's headers.
     build.build(["all"])
     download.result()
 build.build(["build.ninja"], dropin=True)  # clang-tidy reads the drop-in's flags too.

@@ -43,7 +43,10 @@ function(workbook_read_architectures result setting)
     if(word STREQUAL "native")
       workbook_native_architectures(entry "${known}")
     elseif(word STREQUAL "all")
-      set(entry 80 89 90 100 120 121)
+      set(entry 80 89 90 100 120)
+      if(121 IN_LIST known)  # From CUDA 12.9 on. The code for 120 runs on that card too.
+        list(APPEND entry 121)
+      endif()
     elseif(NOT capability IN_LIST known)
       list(JOIN known ", " known)
       message(FATAL_ERROR "The kernels cannot be compiled for the architecture '${word}'. "

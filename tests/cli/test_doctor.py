@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import re
 import textwrap
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from workbook_cli import main, toolchain, trials
-from workbook_cli.paths import BUILD
+from workbook_cli.paths import BUILD, ROOT
 
 NVCC = """#!/bin/sh
 if [ "$1" = --version ]; then echo "Cuda compilation tools, release {release}"; exit; fi
@@ -131,7 +132,12 @@ def test_what_only_the_user_can_install_is_a_failure(doctor, monkeypatch, tmp_pa
         ({"start": 34}, "driver: The libcuda.so.1 that loads is the toolkit's stub", "stubs"),
         ({"start": 999}, "driver: The driver fails to start, with error 999", "nvidia-smi"),
         ({"card": 75}, "architecture: The Some Card has compute capability 7.5", "simulator"),
-        ({"release": "12.8"}, "toolkit: CUDACXX names", "Unset CUDACXX"),
+        ({"release": "12.6"}, "toolkit: CUDACXX names", "Unset CUDACXX"),
+        (
+            {"driver": 12080},
+            "knows only 12.8. So it cannot run this nvcc's kernels",
+            "Toolkit 12.8",
+        ),
         ({"release": "13.2"}, "the driver knows only 13.0. So it cannot run", "Toolkit 13.0"),
         ({"error": "error: unsupported GNU version!"}, "refuses the C++ compiler", "CXX"),
         ({"error": "error: cuda_bf16.h is missing"}, "cuda_bf16.h is missing", "CUDACXX"),
@@ -165,6 +171,23 @@ def test_a_mismatch_is_named_once_with_its_remedy(changes, cause, remedy, doctor
     *_, said_cause, said_remedy = text.splitlines()
     assert cause in said_cause
     assert remedy in said_remedy
+
+
+def test_driver_570_with_its_own_toolkit_and_torch_is_healthy(doctor):
+    status, text = doctor(driver=12080, release="12.8", torch="2.10.0", cuda="12.8")
+    assert (status, text.count(" right "), text.count("on the GPU")) == (0, 3, 3)
+
+
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_lightricks_package_of_our_name_is_recognised(is_ours, doctor, monkeypatch, tmp_path):
+    summary = re.search('description = "(.*)"', (ROOT / "pyproject.toml").read_text())[1]
+    (tmp_path / "ltx_kernels-1.6.1.dist-info").mkdir()
+    (tmp_path / "ltx_kernels-1.6.1.dist-info" / "METADATA").write_text(
+        "Name: ltx-kernels\nVersion: 1.6.1\n" + is_ours * f"Summary: {summary}\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    status, text = doctor() if is_ours else doctor(dropin="raise AttributeError('rmsnorm')")
+    assert (status, text.count("Remedy:"), "LTX-2" in text) == (not is_ours,) * 3
 
 
 def test_having_no_gpu_is_no_mismatch(doctor):

@@ -51,12 +51,12 @@ def test_every_part_of_a_tool_is_installed_though_the_users_python_has_one(tmp_p
         wheel.writestr("part-1.dist-info/RECORD", "")
         wheel.extractall(tmp_path / "outer")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "outer"))
-    settings = {"NO_INDEX": 1, "FIND_LINKS": tmp_path, "PREFIX": tmp_path / "private"}
-    for name, value in settings.items():
+    for name, value in {"NO_INDEX": 1, "FIND_LINKS": tmp_path}.items():
         monkeypatch.setenv(f"PIP_{name}", str(value))
+    tool = toolchain.Tool("absent", (1,), packages=("part",), home=tmp_path / "private")
     with pytest.raises(WorkbookError, match="absent is missing"):
-        toolchain.require(toolchain.Tool("absent", (1,), packages=("part",)))
-    assert list((tmp_path / "private").rglob("part-1.dist-info"))
+        toolchain.require(tool)
+    assert list((tmp_path / "private").glob("part-1.dist-info"))
 
 
 def test_pips_cmake_is_found_after_the_checkout_has_moved(tmp_path, monkeypatch):
@@ -91,11 +91,15 @@ def test_a_command_says_that_it_waits_for_another_build(tmp_path, monkeypatch):
     assert [text.startswith("Waiting for another") for text in notes] == [True]
 
 
-def test_pip_builds_with_the_workbooks_own_nvcc_and_torch_if_there_is_no_nvcc(monkeypatch):
+def test_pip_builds_with_the_workbooks_own_nvcc_and_a_torch_that_fits_it_if_there_is_no_nvcc(
+    monkeypatch,
+):
     backend = runpy.run_path(str(ROOT / "solutions/dropin/backend/build_backend.py"))
     monkeypatch.setenv("CUDACXX", "nvcc")
     assert backend["_compile_requirements"]() == ["torch>=2.10"]
     monkeypatch.delenv("CUDACXX")
     monkeypatch.setattr(subprocess, "run", lambda *_, **__: SimpleNamespace(stdout="release 12.8"))
+    assert backend["_compile_requirements"]() == ["torch>=2.10"]
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: SimpleNamespace(stdout="release 12.6"))
     asked = {line.partition(";")[0] for line in backend["_compile_requirements"]()}
-    assert asked == {"torch>=2.10", toolchain.DROPIN_MODULES["torch"], *toolchain.NVCC.packages}
+    assert asked == {"torch>=2.10", "torch==2.11.0", *toolchain.NVCC.packages}

@@ -28,6 +28,15 @@ extern "C" __attribute__((visibility("default"))) void ltx_kernels_pose_as(int c
   fit() = card == 0 ? examine_current_card() : judge_fit(card, code);
 }
 
+/// Lets a test pose as a library of CUDA @p runtime on a @p driver that is too old for it.
+extern "C" __attribute__((visibility("default"))) void ltx_kernels_pose_driver(int runtime,
+                                                                               int driver) {
+  const std::string objection = explain_failed_start(cudaErrorInsufficientDriver, runtime, driver);
+  fit() = {objection, objection};
+}
+
+const char* device_type() { return "cpu"; }
+
 const char* objection_to(const Device& device) {
   return device.type == "cpu" ? text_or_null(fit().objection) : kElsewhere;
 }

@@ -50,7 +50,8 @@ def _run(family, model):
     tokens = []
     attention = next(module for module in model.modules() if hasattr(module, "processor"))
     with attention.register_forward_hook(lambda _, __, output: tokens.append(output[0].shape[-2])):
-        return {"output": family.run(model), "tokens": tokens[0]}
+        # The result of a gather is a tensor subclass, which torch.load would refuse.
+        return {"output": family.run(model) + 0, "tokens": tokens[0]}
 
 
 def _outputs(family, mode):

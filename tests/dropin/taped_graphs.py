@@ -74,7 +74,7 @@ class TapeRecorder:
     def wait(self):
         pass
 
-    def capture(self, run, _device):
+    def capture(self, run, _device, _is_random):
         with Tape() as tape:
             output = run()
         return tape, output

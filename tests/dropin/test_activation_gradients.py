@@ -5,7 +5,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autograd_checks import assert_right_gradients, gradients_of, saved_by
+from autograd_checks import (
+    assert_right_gradients,
+    assert_right_higher_orders,
+    gradients_of,
+    saved_by,
+)
 from ltx_kernels import geglu, gelu, silu, swiglu
 from reference import DTYPES, random
 from target import DEVICE
@@ -85,12 +90,18 @@ def test_only_needed_inputs_are_saved():
     assert saved_by(lambda: geglu(value)) == {value.data_ptr()}
 
 
-def test_a_second_derivative_is_an_error():
-    x = random(2, 8).requires_grad_()
-    with torch.enable_grad():
-        (gradient,) = torch.autograd.grad(gelu(x).sum(), x, create_graph=True)
-        with pytest.raises(RuntimeError, match="no second derivatives"):
-            gradient.sum().backward()
+def test_second_derivatives_and_batches():
+    x, value = random(2, 2, 8, dtype=torch.float32)
+    exact = torch.nn.functional
+    assert_right_higher_orders(gelu, exact.gelu, x)
+    assert_right_higher_orders(
+        lambda x, value: swiglu(x, value=value), lambda x, value: exact.silu(x) * value, x, value
+    )
+    assert_right_higher_orders(
+        lambda x: geglu(x, gate_half="second"),
+        lambda x: x[:, :4] * exact.gelu(x[:, 4:], approximate="tanh"),
+        x,
+    )
 
 
 def test_an_incoming_gradient_of_another_shape_is_refused():

@@ -162,3 +162,20 @@ def test_opcheck():
     arguments = (*operands(2, 3, 5, 1, 64), random(2, 1, 1, 5) > -1, 0.1, True)
     results = torch.library.opcheck(torch.ops.ltx_kernels.attention.default, arguments)
     assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("head_size", [64, 128, 512])
+@pytest.mark.parametrize(
+    ("dtype", "level"),
+    [
+        (torch.float16, 7000),
+        (torch.float16, 60000),
+        (torch.bfloat16, 17408),
+        (torch.bfloat16, 3e15),
+    ],
+)
+def test_huge_scores_still_give_a_mean_of_the_values(dtype, level, head_size):
+    key = torch.full((1, 256, 1, head_size), level, dtype=dtype, device=DEVICE)
+    query = torch.cat([key[:, :1], -key[:, :1], 0 * key[:, :1]], dim=1)
+    output = attention(query, key, torch.ones_like(key))
+    assert torch.equal(output, torch.ones_like(query))

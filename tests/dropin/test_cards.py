@@ -96,3 +96,30 @@ def test_without_code_for_the_card_the_stock_code_runs(card, code, reason, pose_
     assert (reason in fallback, count, report.kernel_calls) == (True, 1, 0)
     with pytest.raises(ValueError, match=reason):
         ltx_kernels.rmsnorm(x, None)
+
+
+def _too_old_driver(runtime, driver):
+    library = ctypes.CDLL(str(_library._find_library()))
+    return lambda pose_as: (pose_as(0, 0), library.ltx_kernels_pose_driver(runtime, driver))
+
+
+@pytest.mark.parametrize("is_there", [True, False], ids=["at patch", "at the first call"])
+@pytest.mark.parametrize(
+    ("pose", "message"),
+    [
+        (lambda pose_as: pose_as(75, 0), "the card has 7.5. Choose an A100"),
+        (lambda pose_as: pose_as(120, 0), "again with LTX_KERNELS_ARCHITECTURES=120"),
+        (_too_old_driver(13000, 12080), "CUDA 13.0, .* only CUDA 12.8. .* the nvcc of CUDA 12.8"),
+        (_too_old_driver(12080, 11040), r"only CUDA 11.4. Update the driver\.$"),
+    ],
+)
+def test_a_card_that_cannot_run_the_kernels_warns_once(pose, message, is_there, pose_as):
+    pose(pose_as)
+    norm = torch.nn.RMSNorm(8, device=DEVICE if is_there else "meta")
+    with pytest.warns(UserWarning, match=message) as warned:  # noqa: PT031
+        ltx_kernels.patch(norm)
+        assert len(warned) == is_there
+        for _ in range(2):
+            norm.to_empty(device=DEVICE)(torch.ones(8, device=DEVICE))
+            ltx_kernels.patch(norm)
+    assert len(warned) == 1

@@ -2,11 +2,14 @@
 
 import pytest
 import torch
+from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.normalization import RMSNorm
 
 from accuracy import relative_error
+from families.family import drawing, randomised
 from families.ltx import LTX
 from ltx_kernels import patch, rmsnorm, rmsnorm_residual, unpatch
+from ltx_kernels._fused import backends, linears
 from reference import assert_rounded_once, random, rmsnorm64
 from target import DEVICE
 
@@ -88,6 +91,28 @@ def test_repeated_blocks_share_their_graph_between_blocks_calls_and_lengths():
     assert graphs_after(frames=3) == graphs_after(frames=4)
     assert set(recorder.kernel_calls_by_graph) == {8}
     assert list(report.traced) == ["kernel"]
+
+
+@pytest.mark.wgmma
+def test_sizes_on_either_side_of_our_thresholds_need_no_more_graphs_than_stock(monkeypatch):
+    monkeypatch.setattr(linears, "LEAST_ROWS", 20)
+    monkeypatch.setattr(linears, "LEAST_PRODUCTS", 50 * 64 * 64)
+    monkeypatch.setattr(backends, "LEAST_QUERIES", 16)
+    graphs, results = [], []
+    for is_patched in (False, True):
+        torch.compiler.reset()
+        block, recorder = BasicTransformerBlock(64, 1, 64, cross_attention_dim=16), Recorder()
+        block, draw = randomised(block).bfloat16(), drawing(torch.bfloat16)
+        if is_patched:
+            patch(block)
+        block.compile(fullgraph=True, dynamic=True, backend=recorder)
+        sizes = [(1, 24), (1, 6), (2, 24), (4, 24), (4, 6), (2, 3)]
+        outputs = [block(draw(n, s, 64), None, draw(n, 5, 16)).flatten() for n, s in sizes]
+        results.append(torch.cat(outputs))
+        graphs.append(recorder.kernel_calls_by_graph)
+    assert len(graphs[1]) == len(graphs[0]) == 2
+    assert min(graphs[1]) > 10
+    assert relative_error(*results) < 0.02
 
 
 @pytest.mark.gpu

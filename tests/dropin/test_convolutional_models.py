@@ -5,6 +5,7 @@ import dataclasses
 import weakref
 from collections import Counter
 
+import accelerate.hooks
 import diffusers
 import pytest
 import torch
@@ -60,12 +61,13 @@ def assert_matches_stock(stock, *args, **kwargs):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_convolutions_are_channels_last_and_without_bias_but_the_result_is_contiguous(name):
+def test_convolutions_are_channels_last_and_without_bias_but_the_result_lies_as_stock(name):
     family = FAMILIES[name]
     model = family.build()
+    strides = family.run(model).stride()
     patch(model)
     with Recorder() as recorder:
-        assert family.run(model).is_contiguous()
+        assert family.run(model).stride() == strides
     others = 0
     for input, weight, bias, *_ in (args for op, args in recorder.calls if op == "convolution"):
         if weight[0][2:].numel() > 1:
@@ -103,6 +105,7 @@ def test_every_add_of_a_transformer_but_the_last_two_is_part_of_a_norm():
         "adaln": 3,  # The first norm, the last block's last add, and the skip connection.
         "adaln_residual": 5,
         "packed_activation": 2,
+        "reorder_channels": 1,  # The stock result is contiguous, whatever the input's format.
         "mm": 12,
         "addmm": 10,
     }
@@ -139,34 +142,6 @@ def test_a_model_whose_weights_are_channels_last(name):
             parameter.data = parameter.data.contiguous(memory_format=formats[parameter.dim()])
     patch(model)
     assert relative_error(family.run(model), expected) < FP32_BOUND
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_a_block_on_its_own_keeps_a_contiguous_input_contiguous(name):
-    family = FAMILIES[name]
-    model, seen = family.build(), {}
-
-    def make_contiguous(_module, args, kwargs):
-        return tuple(x.contiguous() if torch.is_tensor(x) else x for x in args), kwargs
-
-    def note(module, _args, output):
-        result = output if torch.is_tensor(output) else output[0]
-        seen.setdefault(type(module).__name__, set()).add(result.is_contiguous())
-
-    expected = family.run(model)
-    patch(model)
-    for module in model.modules():
-        # The stock result of Attention is channels-last, and up blocks are called by keyword.
-        if type(module).__name__ in set(family.blocks) - {
-            "Attention",
-            "CrossAttnUpBlock2D",
-            "UpBlock2D",
-        }:
-            module.register_forward_pre_hook(make_contiguous, with_kwargs=True)
-            module.register_forward_hook(note)
-    assert relative_error(family.run(model), expected) < FP32_BOUND
-    assert len(seen) >= 5
-    assert seen == {class_name: {True} for class_name in seen}
 
 
 _UNET = {"block_out_channels": (16, 32), "layers_per_block": 1, "norm_num_groups": 4}
@@ -349,7 +324,7 @@ def test_wan_fills_its_cache_when_its_convolutions_must_be_called():
     model = family.build()
     for module in model.modules():
         if isinstance(module, torch.nn.Conv3d):
-            module.register_forward_hook(lambda *_: None)
+            accelerate.hooks.add_hook_to_module(module, accelerate.hooks.ModelHook())
     assert assert_matches_stock(model, **family.inputs()).fallbacks == {}
 
 

@@ -1,11 +1,15 @@
 """cross_entropy: losses, gradients, ignored rows, layouts, errors and compilation."""
 
+import functools
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from autograd_checks import assert_right_higher_orders
 from ltx_kernels import cross_entropy
 from reference import DTYPES, random
 from target import DEVICE
@@ -151,12 +155,30 @@ def test_the_loss_may_be_changed_in_place_but_the_logits_may_not():
             loss.backward()
 
 
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_second_derivatives_and_batches(reduction):
+    target = targets(8, 4)
+    target[1] = -100
+    ours, exact = (
+        functools.partial(function, target=target, reduction=reduction)
+        for function in (cross_entropy, torch.nn.functional.cross_entropy)
+    )
+    assert_right_higher_orders(ours, exact, random(4, 8, dtype=torch.float32))
+
+
+@pytest.mark.parametrize("level", [60000.0, -1e9, 3e38])
+def test_huge_equal_logits_share_alike(level):
+    for dtype in (x for x in DTYPES if abs(level) < torch.finfo(x).max):
+        x = torch.full((1, 128), level, dtype=dtype, device=DEVICE, requires_grad=True)
+        with torch.enable_grad():
+            loss = cross_entropy(x, torch.zeros(1, dtype=torch.int64, device=DEVICE))
+        loss.backward()
+        assert loss.item() == pytest.approx(math.log(128))
+        assert x.grad[0].tolist() == pytest.approx([1 / 128 - 1] + [1 / 128] * 127, rel=1e-5)
+
+
 def test_a_missing_derivative_is_an_error():
     x, target = random(4, 8).requires_grad_(), targets(8, 4)
-    with torch.enable_grad():
-        (gradient,) = torch.autograd.grad(cross_entropy(x, target), x, create_graph=True)
-        with pytest.raises(RuntimeError, match="no second derivatives"):
-            gradient.sum().backward()
     with pytest.raises(RuntimeError, match="cross_entropy computes no gradient"):
         torch.func.jvp(lambda x: cross_entropy(x, target), (x,), (x,))
 

@@ -5,6 +5,7 @@ import gc
 import inspect
 import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import accelerate
@@ -13,6 +14,7 @@ import peft
 import pytest
 import torch
 from diffusers.models.attention_processor import AttnProcessor
+from diffusers.models.transformers import transformer_ltx
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -27,6 +29,7 @@ from ltx_kernels._graphs.rehearsal import Rehearsal
 from ltx_kernels._graphs.replayer import MOST_GRAPHS, WARMING_UP
 from taped_graphs import TapeRecorder
 from target import DEVICE, ON_GPU
+from test_customised import halved
 
 CALLS_TO_REPLAY = 3  # One warms up, and one captures.
 
@@ -280,6 +283,80 @@ def test_a_forward_replaced_in_its_class(monkeypatch):
     assert counts.invalidations == 1
 
 
+@pytest.mark.parametrize("family", [UNET, SMALL_LTX], ids=["unet", "ltx"])
+@pytest.mark.parametrize("patch_first", [True, False], ids=["patch first", "last"])
+def test_a_step_cache_in_the_class_runs_on_every_call_beside_our_kernels(
+    family, patch_first, monkeypatch
+):
+    model, calls = family.build(), []
+    stock = type(model).forward
+
+    def counting(self, *args, **kwargs):
+        calls.append(0)
+        return (len(calls) * stock(self, *args, **kwargs)[0],)
+
+    expected = family.run(model)
+    if patch_first:
+        counts = patch(model, cuda_graphs=True).graphs[""]
+        for _ in range(CALLS_TO_REPLAY):
+            family.run(model)
+        assert counts.replays == 1
+    monkeypatch.setattr(type(model), "forward", counting)
+    patch(model, cuda_graphs=not patch_first)
+    for call in range(1, CALLS_TO_REPLAY + 2):
+        if call > CALLS_TO_REPLAY:
+            unpatch(model)
+        assert relative_error(family.run(model), call * expected) < FP32_BOUND
+    assert "forward" not in vars(model)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (nn.functional, "scaled_dot_product_attention"),
+        (nn.functional, "linear"),
+        (transformer_ltx, "apply_rotary_emb"),
+        (diffusers.models.activations.GELU, "gelu"),
+    ],
+)
+def test_a_function_that_is_replaced_after_the_capture(owner, name, monkeypatch):
+    replacement = halved(getattr(owner, name))
+    counts = _follow(SMALL_LTX, [lambda _model: monkeypatch.setattr(owner, name, replacement)])
+    assert counts.invalidations == 1
+
+
+def test_del_frees_the_weights_and_the_graphs_at_once():
+    model, counts = toy()
+    assert_right(model, rows(), calls=CALLS_TO_REPLAY)
+    held = [*model.parameters(), *model._ltx_kernels_graphs._graphs.values()]
+    held = list(map(weakref.ref, held))
+    gc.disable()
+    try:
+        del model
+        assert [each() for each in held] == [None] * 5
+    finally:
+        gc.enable()
+    assert counts.replays == 1
+
+
+def test_another_thread_works_on_while_a_graph_is_made():
+    def elsewhere():
+        return ((rows() @ rows(8)).cpu() + torch.rand(())).tolist()
+
+    with ThreadPoolExecutor(1) as pool:
+        model, counts = toy(lambda self, x: (pool.submit(elsewhere).result(), self.layers(x))[1])
+        assert_right(model, rows(), calls=CALLS_TO_REPLAY)
+    assert (counts.captures, counts.replays) == (1, 1), counts
+
+
+@pytest.mark.gpu
+def test_each_replay_draws_new_random_numbers():
+    model, counts = toy(lambda self, x: self.layers(x) + torch.randn_like(x))
+    x = rows()
+    results = [model(x)[0, 0].item() for _ in range(CALLS_TO_REPLAY + 2)]
+    assert (len(set(results)), counts.replays) == (len(results), 3)
+
+
 def test_old_weights_are_freed_at_once_and_never_read_again():
     model, counts = toy()
     assert_right(model, rows(), calls=CALLS_TO_REPLAY)
@@ -480,14 +557,15 @@ def _keeping(_self, x):
 @pytest.mark.parametrize(
     ("step", "reason"),
     [
-        (lambda self, x: self.layers(x) * x.sum().item(), "the capture failed"),
+        (lambda self, x: self.layers(x) * x.sum().item(), "waits for a value"),
+        (lambda _self, x: x + 0 * x[x > -9].sum(), "waits for a value"),
         (lambda _self, x: x.mul_(1) + 1, "overwrites an argument"),
         (lambda self, x: x + self.layers[0].bias.mul_(1), "or a stored tensor"),
         (lambda _self, x: x + 0 * torch.rand(()), "random numbers on the CPU"),
         (_counting, "changes the model's attributes"),
         (_keeping, "keeps a tensor for later"),
     ],
-    ids=["synchronises", "writes input", "writes weight", "random", "counts", "keeps"],
+    ids=["synchronises", "masks", "writes input", "writes weight", "random", "counts", "keeps"],
 )
 def test_a_forward_that_no_graph_can_repeat_is_tried_once(step, reason):
     runs = []

@@ -1,7 +1,10 @@
 """Bad arguments and missing gradients raise clear errors, before anything is written."""
 
+import functools
+
 import pytest
 import torch
+from accelerate.utils.memory import should_reduce_batch_size
 from torch.autograd import forward_ad
 
 from ltx_kernels import rmsnorm, rmsnorm_residual
@@ -127,3 +130,19 @@ def test_a_fault_on_the_simulator_is_an_exception():
         rmsnorm(odd_address, None)
     x = random(2, 8)
     assert_rounded_once(rmsnorm(x, None), rmsnorm64(x, None))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda x: x, functools.partial(torch.compile, backend="aot_eager")],
+    ids=["eager", "compiled"],
+)
+def test_out_of_memory_is_the_error_that_torch_raises(wrap):
+    huge = random(1, 1).expand(2**25, 2**20)
+    with pytest.raises(RuntimeError) as stock:
+        huge.contiguous()
+    with pytest.raises(stock.type) as ours:
+        wrap(rmsnorm)(huge, None)
+    assert should_reduce_batch_size(ours.value)
+    assert str(ours.value)[:40] == str(stock.value)[:40]
+    assert stock.type is torch.OutOfMemoryError or not ON_GPU

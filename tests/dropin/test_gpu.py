@@ -1,11 +1,12 @@
 """What only a real GPU shows: huge tensors, streams, threads, graphs and several cards."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
 
-from ltx_kernels import patch, rmsnorm, rmsnorm_residual
+from ltx_kernels import attention, linear, patch, rmsnorm, rmsnorm_residual
 from reference import assert_rounded_once, random, rmsnorm64
 from target import DEVICE
 
@@ -74,6 +75,17 @@ def test_from_a_thread_that_has_not_used_cuda():
     with ThreadPoolExecutor(1) as pool:
         pool.submit(rmsnorm, x, None, out=out).result()
     assert_rounded_once(out, rmsnorm64(x, None))
+
+
+@pytest.mark.wgmma
+@pytest.mark.parametrize("name", ["linear", "attention"])
+def test_tensor_maps_from_a_thread_that_has_not_used_cuda(name):
+    x = random(1, 512, 1, 128)
+    call = partial(linear, x, x.view(512, 128)) if name == "linear" else partial(attention, x, x, x)
+    expected = call()
+    call()  # The thread's tensors then come from torch's cache, which needs no context.
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(call).result(), expected)
 
 
 @pytest.mark.parametrize("width", [3072, 65536])

@@ -174,3 +174,16 @@ def test_opcheck(name):
     arguments += (random(2, 5, 16),) if name.endswith("out") else ()
     results = torch.library.opcheck(getattr(torch.ops.ltx_kernels, name).default, arguments)
     assert set(results.values()) == {"SUCCESS"}
+
+
+def test_misaligned_operands_get_the_tiled_kernel():
+    def shifted(x):  # As an offloader packs its weights.
+        return torch.cat([x.new_zeros(4), x.flatten()])[4:].view(x.shape)
+
+    x, residual, weight, bias = random(40, 512), random(40, 32), random(32, 512), random(32)
+    expected = linear(x, weight, bias, residual=residual, gate=bias)
+    x, residual, weight, bias = map(shifted, (x, residual, weight, bias))
+    with torch.autograd.profiler.profile() as profile:
+        linear(x, weight, bias, residual=residual, gate=bias, out=residual)
+    assert torch.equal(residual, expected)
+    assert [event.name for event in profile.function_events].count("aten::copy_") == 6

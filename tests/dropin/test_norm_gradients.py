@@ -1,5 +1,6 @@
 """The gradients of RMSNorm and of the AdaLN functions, against float64 autograd."""
 
+import functools
 import itertools
 
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ltx_kernels
+from autograd_checks import assert_right_higher_orders
 from ltx_kernels._adaln import biased_residual
 from reference import DTYPES, random
 from target import DEVICE
@@ -313,11 +315,23 @@ def test_only_the_activations_that_are_read_are_saved(form, wanted, expected):
     assert saved.count((2, 9, 64)) == expected
 
 
-def test_a_second_derivative_is_an_error():
-    x = random(2, 8).requires_grad_()
-    (gradient,) = torch.autograd.grad(ltx_kernels.rmsnorm(x, None).sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="no second derivatives"):
-        gradient.sum().backward()
+@pytest.mark.parametrize("rows", [(2, 1), (1, 3), (2,), ()], ids=str)
+@pytest.mark.parametrize("form", FORMS)
+def test_second_derivatives_and_batches(form, rows):
+    operands = make_operands((2, 3, 16), torch.float32, rows, tables=True)
+    names = names_of(form, operands)
+    ours, _, exact = FORMS[form]
+
+    def in_one(function, *tensors):
+        results = function(*arguments_of(form, dict(zip(names, tensors, strict=True))))
+        return results[0] * results[1] if isinstance(results, tuple) else results
+
+    def with_sum(*arguments):
+        results = ours(*arguments_of(form, operands))
+        return exact(*arguments, *results[1:]) if isinstance(results, tuple) else exact(*arguments)
+
+    functions = (functools.partial(in_one, function) for function in (ours, with_sum))
+    assert_right_higher_orders(*functions, *(operands[name] for name in names))
 
 
 @pytest.mark.parametrize(
@@ -360,12 +374,3 @@ def test_compiled_with_dynamic_shapes():
     for tokens in (3, 5):
         check("residual_layer", make_operands((2, tokens, 16), tables=True), wrap=compiled)
     check("gated_residual", make_operands((2, 3, 16), rows=(2, 3)), wrap=compiled)
-
-
-def test_a_batch_of_gradients_is_refused_with_its_cause():
-    input = random(2, 8).requires_grad_()
-    output, batch = ltx_kernels.rmsnorm(input, None), random(3, 2, 8)
-    with pytest.raises(RuntimeError, match="one gradient at a time"):
-        torch.autograd.grad(output, input, batch, retain_graph=True, is_grads_batched=True)
-    with pytest.raises(RuntimeError, match="one gradient at a time"):
-        torch.vmap(lambda each: torch.autograd.grad(output, input, each))(batch)

@@ -15,9 +15,10 @@ from diffusers.models.normalization import MochiRMSNorm, RMSNorm
 from torch import nn
 
 from accuracy import randomise_parameters
-from ltx_kernels import patch, unpatch
+from ltx_kernels import _advice, patch, unpatch
+from ltx_kernels._mirroring import SUPPORTED_DIFFUSERS
 from reference import random
-from target import DEVICE
+from target import DEVICE, REPOSITORY
 
 
 @pytest.fixture
@@ -113,7 +114,23 @@ def test_a_diffusers_release_with_another_forward_is_left(model, monkeypatch):
     monkeypatch.setattr(
         RMSNorm, "forward", types.FunctionType(forward.__code__, vars(normalization))
     )
-    assert "in this release is not one that we mirror" in patch(model).left["0"]
+    with pytest.warns(UserWarning, match=r"not know diffusers .* pip install 'diffusers") as warned:
+        assert "in this release is not one that we mirror" in patch(model).left["0"]
+    assert [each.filename for each in warned] == [__file__]
+    assert SUPPORTED_DIFFUSERS in (REPOSITORY / "pyproject.toml").read_text()
+
+
+@pytest.mark.wgmma
+@pytest.mark.filterwarnings("error:ltx_kernels")
+def test_it_warns_only_if_there_is_little_to_gain(model, monkeypatch):
+    patch(model)
+    model.cpu()(torch.ones(16, dtype=torch.bfloat16))
+    with pytest.raises(UserWarning, match="nothing in this model was replaced"):
+        patch(model[1])
+    monkeypatch.setattr(_advice, "DEVICE_TYPE", "cuda")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(UserWarning, match="sees no GPU"):
+        patch(model)
 
 
 def test_the_environment_can_disable_it(model, monkeypatch):

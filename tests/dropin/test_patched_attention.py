@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from diffusers.models.attention_dispatch import attention_backend
 from diffusers.models.attention_processor import Attention
+from diffusers.models.transformers.transformer_flux import FluxIPAdapterAttnProcessor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
@@ -15,6 +16,7 @@ from families import FAMILIES
 from families.family import drawing, randomised
 from ltx_kernels import _attention, patch
 from ltx_kernels._fused import backends
+from target import DEVICE
 
 pytestmark = pytest.mark.wgmma
 
@@ -110,7 +112,35 @@ def test_a_backend_that_the_user_chose_is_used(choice, masks, monkeypatch):
         family.run(model, BF16)
     blocks = len(model.transformer_blocks) + len(model.single_transformer_blocks)
     assert len(masks) == (blocks - 1 if choice == "model" else 0)
-    assert report.stock_attention == {backends._CHOSEN: blocks - len(masks)}
+    if choice == "mode":  # It may intercept any function, so the whole model runs the stock code.
+        assert report.kernel_calls == 0
+    else:
+        assert report.stock_attention == {backends._CHOSEN: blocks - len(masks)}
+
+
+def test_a_default_device_changes_nothing(masks):
+    family = widened("flux")
+    model = family.build(BF16)
+    report, inputs = patch(model), family.inputs(BF16)
+    with torch.device(DEVICE):
+        model(**inputs)
+    assert len(masks) == len(model.transformer_blocks) + len(model.single_transformer_blocks)
+    assert report.stock_attention == report.fallbacks == {}
+
+
+def test_the_single_blocks_of_flux_with_an_ip_adapter(masks):
+    family, results = widened("flux"), []
+    for is_patched in (False, True):
+        model = family.build(BF16)
+        for block in model.transformer_blocks:
+            processor = FluxIPAdapterAttnProcessor(block.attn.inner_dim, 16)
+            block.attn.set_processor(randomised(processor).to(BF16))
+        report = patch(model) if is_patched else None
+        options = {"ip_hidden_states": [drawing(BF16)(2, 4, 16)]}
+        results.append(model(**family.inputs(BF16), joint_attention_kwargs=options).sample)
+    assert relative_error(*results) < 0.02
+    assert len(masks) == len(model.single_transformer_blocks)
+    assert report.stock_attention == report.fallbacks == {}
 
 
 def test_compiles_to_one_graph(monkeypatch):

@@ -9,7 +9,6 @@ from torch import nn
 
 from ltx_kernels import patch
 from reference import DTYPES, random
-from target import ON_GPU
 from test_patched_norms import Tagged, assert_fell_back, assert_like_stock, stock_and_patched
 
 # Each takes a tensor whose second and last dimensions are 16.
@@ -46,8 +45,6 @@ def test_values_dtype_and_strides_are_stock(kind, layout):
         stock, patched, report = stock_and_patched(LAYERS[kind](), dtype)
         x = LAYOUTS[layout](dtype)
         expected = stock(x)
-        if kind.startswith("GroupNorm") and not ON_GPU:  # Only a CPU keeps channels-last.
-            expected = expected.contiguous()
         assert_like_stock(patched(x), expected)
         assert (report.kernel_calls, report.fallbacks) == (1, {})
 

@@ -5,7 +5,12 @@ from random import Random
 import pytest
 import torch
 
-from autograd_checks import assert_right_gradients, gradients_of, saved_by
+from autograd_checks import (
+    assert_right_gradients,
+    assert_right_higher_orders,
+    gradients_of,
+    saved_by,
+)
 from ltx_kernels import QKStream, apply_rope, joint_qk_norm_rope, qk_norm_rope
 from reference import DTYPES, random
 from target import DEVICE
@@ -262,4 +267,19 @@ def test_compiled_gradients_are_the_same(backend):
     arguments = (inputs, range(8), random(2, 2, 8, 2, 16))
     assert all(
         map(torch.equal, gradients_of(compiled, *arguments), gradients_of(chain, *arguments))
+    )
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 2, 8), (2, 3, 16)], ids=["heads", "cut by the table"])
+def test_second_derivatives_and_batches(shape):
+    query, weight = random(*shape, dtype=torch.float32), random(shape[-1], dtype=torch.float32)
+    entries = random(2, 2, 3, 2, 8, dtype=torch.float32)
+    table = tuple(entries if len(shape) == 4 else entries.transpose(2, 3))
+
+    def exact(x, weight):
+        normed = torch.nn.functional.rms_norm(x, shape[-1:], weight, 1e-6)
+        return rotate64(normed.view(2, 3, 2, 8), *entries.double()).view(shape)
+
+    assert_right_higher_orders(
+        lambda x, weight: qk_norm_rope(x, None, weight, None, table)[0], exact, query, weight
     )

@@ -5,6 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from autograd_checks import assert_right_higher_orders
 from ltx_kernels import softmax
 from reference import DTYPES, random
 from target import DEVICE
@@ -165,14 +166,20 @@ def test_the_gradient_in_any_layout_and_dim(data, shape, dtype):
 
 
 @pytest.mark.parametrize("dim", [0, -1])
-def test_only_the_result_is_saved_and_it_has_no_second_derivative(dim):
-    x = random(4, 8).requires_grad_()
+def test_only_the_result_is_saved_and_it_serves_a_second_derivative(dim):
+    x = random(4, 8, dtype=torch.float32).requires_grad_()
     with torch.enable_grad():
         result = softmax(x, dim)
         assert [saved.data_ptr() for saved in result.grad_fn.saved_tensors] == [result.data_ptr()]
-        (gradient,) = torch.autograd.grad(result, x, random(4, 8), create_graph=True)
-        with pytest.raises(RuntimeError, match="no second derivatives"):
-            gradient.sum().backward()
+    assert_right_higher_orders(lambda x: softmax(x, dim), lambda x: x.softmax(dim), x)
+
+
+@pytest.mark.parametrize("level", [60000.0, -1e9, 3e38])
+def test_huge_equal_logits_share_alike(level):
+    for dtype in (x for x in DTYPES if abs(level) < torch.finfo(x).max):
+        for width in (128, 2**16):
+            x = torch.full((1, width), level, dtype=dtype, device=DEVICE)
+            torch.testing.assert_close(softmax(x), torch.full_like(x, 1 / width), rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("dim", [0, -1])

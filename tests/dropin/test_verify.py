@@ -1,5 +1,6 @@
 """`python -m ltx_kernels.verify`: its built-in models, its loading, its verdicts and its errors."""
 
+import contextlib
 import copy
 import dataclasses
 import json
@@ -91,7 +92,9 @@ def tiny_subject(family):
         "wan_vae": (1, 3, 9, 480, 832),
     }.items(),
 )
-def test_built_in_inputs_fit_at_full_size(name, shape):
+def test_built_in_inputs_fit_at_full_size(name, shape, monkeypatch):
+    # Z-Image turns autocast off for its input's device, and the meta device has none.
+    monkeypatch.setattr(torch.amp, "autocast", lambda *_, **__: contextlib.nullcontext())
     output = load(name, META, layers=None if name.endswith("vae") else 1).run()
     assert (output.shape, output.dtype) == (shape, torch.bfloat16)
 

@@ -75,7 +75,7 @@ def _inventory() -> Iterator[Row]:
 
     driver = gpu.read_driver()
     release = f"for CUDA up to {dotted(driver.version)}" if driver and driver.version[0] else None
-    yield _row("driver", "timing", release, "A GPU needs release 580 or later.")
+    yield _row("driver", "timing", release, "A GPU needs release 570 or later.")
     card = gpu.usable_card(driver)
     if isinstance(card, str):
         yield _row("GPU", "timing", None, f"Steps run on the simulator, because {card}.")
@@ -98,7 +98,16 @@ def _examine() -> Machine:
         kernels=trials.try_kernels(nvcc[0], compiler[0], capability) if nvcc and compiler else None,
         torch_version=torch_version,
         torch=trials.try_torch() if torch_version and has_bf16 else None,
+        namesake=_namesake(),
     )
+
+
+def _namesake() -> str | None:
+    """Tells by the summary, which even an editable install has, and so imports nothing."""
+    for package in importlib.metadata.distributions(name="ltx-kernels"):
+        is_ours = "Kernel Workbook" in package.metadata.json.get("summary", "")
+        return None if is_ours else package.version
+    return None
 
 
 def _trial_rows(machine: Machine) -> Iterator[Row]:

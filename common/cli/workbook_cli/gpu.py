@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Literal
 
-from workbook_cli import WorkbookError
+from workbook_cli import WorkbookError, toolchain
 from workbook_cli.manifest import Step
 
 Device = Literal["gpu", "sim"]
 
 HOPPER = 90
 OLDEST_CARD = 80  # The first with bf16.
-OLDEST_DRIVER = (13, 0)  # The release of CUDA that it must know.
+OLDEST_DRIVER = (12, 8)  # The release of CUDA that it must know.
 CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76  # CUdevice_attribute values.
 
 
@@ -65,8 +65,16 @@ def usable_card(driver: Driver | None) -> Gpu | str:
     if driver.card is None:
         return "the NVIDIA driver finds no GPU"
     if driver.version < OLDEST_DRIVER:
-        return "the NVIDIA driver is too old for CUDA 13, which needs release 580 or later"
+        return "the NVIDIA driver is too old for CUDA 12.8, which needs release 570 or later"
+    if driver.version[0] < toolkit_major():
+        return "the NVIDIA driver is too old for this nvcc, as `./workbook doctor` explains"
     return driver.card
+
+
+def toolkit_major() -> int:
+    """The major release of CUDA that the kernels are built with, now or once nvcc is installed."""
+    nvcc = toolchain.NVCC.find()
+    return nvcc[1][0] if nvcc else toolchain.FETCHED_CUDA
 
 
 def require(purpose: str) -> Gpu:

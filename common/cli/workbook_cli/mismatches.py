@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from workbook_cli import gpu
+from workbook_cli import gpu, toolchain
 from workbook_cli.trials import KernelTrial, TorchTrial
 
 Version = tuple[int, ...]
@@ -13,6 +13,7 @@ OLDEST_TORCH = (2, 10)
 NEW_DRIVER = "Install NVIDIA's driver 580 or later, and reboot."
 NEW_TORCH = "Run `pip install --force-reinstall 'torch>=2.11'`, which is built with CUDA 13."
 OWN_NVCC = "Name the nvcc of a CUDA Toolkit {} in the environment variable CUDACXX."
+OR_NEW_DRIVER = "Or update the driver."
 
 # What cuInit returns.
 START_FAILURES = {
@@ -43,11 +44,13 @@ class Machine:
 
     driver: gpu.Driver | None
     nvcc: Version | None
-    #: What CUDACXX names, if that is no nvcc of CUDA 13.
+    #: What CUDACXX names, if that is no nvcc of CUDA 12.8 or later.
     unusable_nvcc: str | None
     kernels: KernelTrial | None
     torch_version: str | None
     torch: TorchTrial | None
+    #: The version of the installed ltx-kernels, if that is Lightricks' package and not ours.
+    namesake: str | None
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,12 @@ class Mismatch:
 
 def find(machine: Machine) -> list[Mismatch]:
     """What stops something from working."""
-    return [*_of_driver(machine.driver), *_of_toolkit(machine), *_of_torch(machine)]
+    return [
+        *_of_driver(machine.driver),
+        *_of_toolkit(machine),
+        *_of_torch(machine),
+        *_of_namesake(machine),
+    ]
 
 
 def _of_driver(driver: gpu.Driver | None) -> Iterator[Mismatch]:
@@ -72,7 +80,7 @@ def _of_driver(driver: gpu.Driver | None) -> Iterator[Mismatch]:
         yield Mismatch("driver", *START_FAILURES.get(driver.status, unknown))
         return
     if driver.version < gpu.OLDEST_DRIVER:
-        cause = f"The driver runs CUDA up to {dotted(driver.version)}, and the kernels need 13.0."
+        cause = f"The driver runs CUDA up to {dotted(driver.version)}, and the kernels need 12.8."
         yield Mismatch("driver", cause, NEW_DRIVER)
     if driver.card and driver.card.capability < gpu.OLDEST_CARD:
         yield Mismatch(
@@ -85,11 +93,15 @@ def _of_driver(driver: gpu.Driver | None) -> Iterator[Mismatch]:
 
 def _of_toolkit(machine: Machine) -> Iterator[Mismatch]:
     if machine.unusable_nvcc:
-        cause = f"CUDACXX names {machine.unusable_nvcc}, which is missing or older than CUDA 13."
+        cause = f"CUDACXX names {machine.unusable_nvcc}, which is missing or older than CUDA 12.8."
         yield Mismatch(
             "toolkit", cause, "Unset CUDACXX: ./workbook then finds or installs an nvcc."
         )
     trial, driver = machine.kernels, machine.driver
+    version = driver.version if driver and driver.status == 0 else ()
+    if machine.nvcc is None and gpu.OLDEST_DRIVER <= version < (toolchain.FETCHED_CUDA,):
+        cause = f"There is no nvcc for the driver's CUDA {dotted(version)}, and PyPI has none."
+        yield Mismatch("toolkit", cause, f"{OWN_NVCC.format(dotted(version))} {OR_NEW_DRIVER}")
     if trial is None or machine.nvcc is None:
         return
     toolkit = machine.nvcc[:2]
@@ -101,15 +113,15 @@ def _of_toolkit(machine: Machine) -> Iterator[Mismatch]:
         yield Mismatch("toolkit", cause, "Name an older g++ in the environment variable CXX.")
     elif trial.compiler_failure:
         cause = f"nvcc cannot compile a small kernel: {trial.compiler_failure}"
-        yield Mismatch("toolkit", cause, OWN_NVCC.format("13 that is complete"))
-    elif driver and driver.status == 0 and gpu.OLDEST_DRIVER <= driver.version < toolkit:
+        yield Mismatch("toolkit", cause, OWN_NVCC.format("that is complete"))
+    elif driver and gpu.OLDEST_DRIVER <= version < toolkit:
         # Within a major release the machine code still runs, but the driver cannot read the PTX.
         lost = "kernels" if driver.version[0] < toolkit[0] else "PTX, which timing and tests load"
         yield Mismatch(
             "toolkit",
             f"nvcc is of CUDA {dotted(toolkit)}, and the driver knows only "
             f"{dotted(driver.version)}. So it cannot run this nvcc's {lost}.",
-            f"{OWN_NVCC.format(dotted(driver.version))} Or update the driver.",
+            f"{OWN_NVCC.format(dotted(driver.version))} {OR_NEW_DRIVER}",
         )
     elif "cudaErrorMemoryAllocation" in trial.run_failure or "Unavailable" in trial.run_failure:
         cause = f"The card is full, or reserved for another process ({trial.run_failure})."
@@ -129,7 +141,7 @@ def _of_torch(machine: Machine) -> Iterator[Mismatch]:
     trial, driver = machine.torch, machine.driver
     if trial is None or driver is None or driver.card is None:
         return
-    if trial.dropin_failure:
+    if trial.dropin_failure and not machine.namesake:
         yield Mismatch(
             "architecture" if "capability" in trial.dropin_failure else "ltx_kernels",
             f"The installed ltx_kernels does not run: {trial.dropin_failure}",
@@ -141,7 +153,10 @@ def _of_torch(machine: Machine) -> Iterator[Mismatch]:
         yield Mismatch("torch", f"{name} is built without CUDA.", NEW_TORCH)
     elif _numbers(trial.cuda)[:1] > driver.version[:1]:
         cause = f"{name} is built with CUDA {trial.cuda}, and the driver knows only "
-        yield Mismatch("torch", f"{cause}{dotted(driver.version)}.", "Update the driver.")
+        remedy = (
+            "Update the driver, or run `pip install torch==2.10.0`, which needs only CUDA 12.8."
+        )
+        yield Mismatch("torch", f"{cause}{dotted(driver.version)}.", remedy)
     elif trial.architectures and not _has_code(trial.architectures, driver.card.capability):
         yield Mismatch(
             "architecture",
@@ -155,6 +170,16 @@ def _of_torch(machine: Machine) -> Iterator[Mismatch]:
             f"{name} fails on the card: {trial.failure}",
             "Try without LD_LIBRARY_PATH, whose CUDA libraries may hide torch's own. "
             f"If that does not help: {NEW_TORCH}",
+        )
+
+
+def _of_namesake(machine: Machine) -> Iterator[Mismatch]:
+    if machine.namesake:
+        yield Mismatch(
+            "ltx_kernels",
+            f"The installed ltx-kernels {machine.namesake} is not the workbook's. Lightricks' "
+            "LTX-2 repository has a package of that name, and pip replaces one with the other.",
+            "Give each a virtual environment of its own, and run `pip install .` here in ours.",
         )
 
 

@@ -11,8 +11,10 @@ from pathlib import Path
 
 from workbook_cli import WorkbookError
 from workbook_cli.bootstrap import install
+from workbook_cli.paths import BUILD_ROOT
 
 TOOLKIT_PROGRAMS = Path("/usr/local/cuda/bin")
+FETCHED_CUDA = 13  # The only major release whose nvcc is on PyPI.
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,13 @@ class Tool:
     remedy: str = "./workbook installs it."
     variable: str = ""  # An environment variable that may name it.
     wheel_folder: str = "nvidia/cu13/bin"  # Where pip puts it, among Python's packages.
+    home: Path | None = None  # If it is set, pip installs there, apart from all other packages.
 
     def find(self) -> tuple[Path, tuple[int, ...]] | None:
         """The first copy that is new enough, and its version."""
         named = os.environ.get(self.variable)
-        wheels = (Path(folder, self.wheel_folder, self.name) for folder in sys.path)
+        folders = [self.home] if self.home else map(Path, sys.path)
+        wheels = (folder / self.wheel_folder / self.name for folder in folders)
         for candidate in [named] if named else [self.name, TOOLKIT_PROGRAMS / self.name, *wheels]:
             program = shutil.which(str(candidate))
             if program and (version := _version(program)) >= self.oldest:
@@ -45,12 +49,14 @@ CXX = Tool(
 )
 NVCC = Tool(
     "nvcc",
-    (13,),
+    (12, 8),
     packages=tuple(
-        f"nvidia-{part}==13.0.*"
+        f"nvidia-{part}=={FETCHED_CUDA}.0.*"
         for part in ("cuda-nvcc", "nvvm", "cuda-crt", "cuda-runtime", "cuda-cccl")
     ),
     variable="CUDACXX",
+    # torch brings a CUDA runtime of another release, whose headers would replace this nvcc's.
+    home=BUILD_ROOT / "nvcc",
 )
 # The `cmake` that pip puts on the PATH is a script, which breaks if the checkout is moved.
 CMAKE = Tool("cmake", (3, 25), packages=("cmake>=3.25",), wheel_folder="cmake/data/bin")
@@ -60,16 +66,17 @@ SANITIZER = Tool("compute-sanitizer", (2025,), remedy="It comes with the CUDA To
 DOXYGEN = Tool("doxygen", (1, 9), remedy="On Debian or Ubuntu: sudo apt install doxygen.")
 GOOGLETEST_REMEDY = "On Debian or Ubuntu: sudo apt install libgtest-dev."
 
-# What the drop-in's chapter, tests and benchmarks import. Any installed version is used instead.
+# What the drop-in's chapter, tests and benchmarks import, in the newest releases that it supports.
+# Any installed version is used instead.
 DROPIN_MODULES = {
     "torch": "torch==2.16.*",
-    "diffusers": "diffusers>=0.40,<0.45",
+    "diffusers": "diffusers==0.44.*",
 }
 TEST_MODULES = DROPIN_MODULES | {
     name: name.replace("_", "-")
     for name in ("pytest", "hypothesis", "accelerate", "peft", "transformers", "scikit_build_core")
 }
-TEST_MODULES["kernels"] = "kernels>=0.19"
+TEST_MODULES |= {"kernels": "kernels>=0.19", "onnxscript": "onnxscript"}
 # What compiles and calls the notebooks' module, and what draws and executes them.
 BINDING_MODULES = {"pybind11": "pybind11>=2.12", "numpy": "numpy"}
 NOTEBOOK_MODULES = {
@@ -86,8 +93,8 @@ def require(tool: Tool) -> Path:
     if named := not found and os.environ.get(tool.variable):
         raise WorkbookError(f"{tool.variable} names {named}, which is missing or too old.")
     if not found and tool.packages:
-        # nvcc's parts must share a folder, and the user's torch may have put one in another.
-        install(tool.packages, ["--ignore-installed"])
+        place = ["--upgrade", "--target", str(tool.home)] if tool.home else ["--ignore-installed"]
+        install(tool.packages, place)
         found = tool.find()
     if not found:
         raise WorkbookError(f"{tool.name} is missing or too old. {tool.remedy}")

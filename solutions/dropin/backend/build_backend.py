@@ -45,8 +45,8 @@ def _is_recent_nvcc(command: str) -> bool:
         banner = subprocess.run([command, "--version"], capture_output=True, text=True).stdout
     except OSError:
         return False
-    release = re.search(r"release (\d+)", banner)
-    return release is not None and int(release[1]) >= 13
+    release = re.search(r"release (\d+)\.(\d+)", banner)
+    return release is not None and (int(release[1]), int(release[2])) >= (12, 8)
 
 
 def _compile_requirements() -> list[str]:

@@ -13,6 +13,9 @@
 
 namespace ltx_kernels::backend {
 
+/// The kind of device that the kernels run on, as torch spells it.
+const char* device_type();
+
 /// Returns why the kernels cannot run on @p device, or null if they can. The text is never freed.
 const char* objection_to(const Device& device);
 

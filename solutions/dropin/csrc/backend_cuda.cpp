@@ -50,9 +50,10 @@ class Cards {
     std::string objection = "CUDA does not list the card";
     if (cudaGetDeviceCount(&count) != cudaSuccess) {
       count = 0;
-      objection = "CUDA " + std::to_string(CUDART_VERSION / 1000) +
-                  ", which the kernels are built with, cannot start: " +
-                  cudaGetErrorString(cudaGetLastError());
+      int driver = 0;
+      const cudaError_t status = cudaGetLastError();
+      cudaDriverGetVersion(&driver);
+      objection = explain_failed_start(status, CUDART_VERSION, driver);
     }
     unlisted_ = {objection, objection};
     cards_ = std::vector<Card>(count);
@@ -98,7 +99,7 @@ using StreamGetter = AOTITorchError (*)(std::int32_t device_index, void** stream
 StreamGetter find_stream_getter() {
   void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
   void* getter = dlsym(library ? library : RTLD_DEFAULT, "aoti_torch_get_current_cuda_stream");
-  if (getter == nullptr) throw std::runtime_error("ltx_kernels: this torch has no CUDA streams");
+  if (getter == nullptr) throw std::runtime_error("ltx_kernels: CUDA error: torch lacks CUDA");
   return reinterpret_cast<StreamGetter>(getter);
 }
 
@@ -110,6 +111,8 @@ cudaStream_t current_stream(int device_index) {
 }
 
 }  // namespace
+
+const char* device_type() { return "cuda"; }
 
 const char* objection_to(const Device& device) { return text_or_null(fit_of(device).objection); }
 

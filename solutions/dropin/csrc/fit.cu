@@ -14,6 +14,7 @@ namespace {
 
 constexpr int kOldestCard = 80;
 constexpr int kHopper = 90;
+constexpr int kOldestToolkit = 12080;
 
 std::string dotted(int capability) {
   return std::to_string(capability / 10) + "." + std::to_string(capability % 10);
@@ -33,7 +34,7 @@ Fit judge_fit(int card, int code) {
       ". Install it again with LTX_KERNELS_ARCHITECTURES=" + std::to_string(card);
   if (card < kOldestCard) {
     return nothing_runs("the kernels need compute capability 8.0 or more, and the card has " +
-                        dotted(card));
+                        dotted(card) + ". Choose an A100 or a newer card");
   }
   if (code == 0) {
     return nothing_runs("ltx_kernels was not built for the card's compute capability, " +
@@ -48,6 +49,20 @@ Fit judge_fit(int card, int code) {
                     ", which lacks it" + remedy};
   }
   return {};
+}
+
+std::string explain_failed_start(cudaError_t status, int runtime, int driver) {
+  const auto release = [](int number) { return dotted(number / 100 + number % 100 / 10); };
+  const std::string built = "ltx_kernels is built with CUDA " + release(runtime);
+  if (status != cudaErrorInsufficientDriver || driver == 0) {
+    return built + ", which cannot start (" + cudaGetErrorString(status) +
+           "). nvidia-smi shows the driver's state";
+  }
+  return built + ", and the driver knows only CUDA " + release(driver) + ". Update the driver" +
+         (driver < kOldestToolkit ? ""
+                                  : ", or install ltx_kernels again with CUDACXX naming the nvcc "
+                                    "of CUDA " +
+                                        release(driver));
 }
 
 Fit examine_current_card() {

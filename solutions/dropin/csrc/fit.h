@@ -4,6 +4,8 @@
  */
 #pragma once
 
+#include <cuda_runtime_api.h>
+
 #include <string>
 
 namespace ltx_kernels {
@@ -20,6 +22,14 @@ struct Fit {
  * @param code What the code that the card runs was compiled for, or 0 if there is none.
  */
 Fit judge_fit(int card, int code);
+
+/**
+ * @brief Says why CUDA's runtime did not start, and what to do about it.
+ * @param status What its first call returned.
+ * @param runtime The release that the library is built with, written as 12080 for 12.8.
+ * @param driver Likewise, the newest that the driver knows. It is 0 if there is no driver.
+ */
+std::string explain_failed_start(cudaError_t status, int runtime, int driver);
 
 /// Asks CUDA about the current card. That makes a context there, as a launch would.
 Fit examine_current_card();

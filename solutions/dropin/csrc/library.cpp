@@ -1,11 +1,16 @@
 /**
  * @file
- * @brief The one symbol that the library exports. Operators register themselves as it loads.
+ * @brief The symbols that the library exports. Operators register themselves as it loads.
  */
 #include <exception>
 #include <string>
 
 #include "backend.h"
+
+/// Tells `_library.py` which devices are worth a warning if the kernels cannot run on them.
+extern "C" __attribute__((visibility("default"))) const char* ltx_kernels_device_type() {
+  return ltx_kernels::backend::device_type();
+}
 
 /// Lets `_library.py` ask the backend for its objections, so that patched modules fall back.
 extern "C" __attribute__((visibility("default"))) const char* ltx_kernels_objection_to_device(

@@ -26,6 +26,9 @@ using workbook::gemm::Epilogue;
 using workbook::gemm::kSideLimit;
 using Sizes = std::array<std::int64_t, RowOrder::kMaxAxes>;
 
+/// Up to this many rows, a product only reads its weight once. A copy would triple that traffic.
+constexpr std::int64_t kFewRows = 8;
+
 std::int64_t rows_of(const Operand& operand) {
   std::int64_t rows = 1;
   for (const std::int64_t size : operand.sizes.first(operand.sizes.size() - 1)) rows *= size;
@@ -47,11 +50,28 @@ std::optional<std::int64_t> row_stride_of(const Operand& operand) {
   return stride;
 }
 
-/// A tensor as one matrix: the caller's own if its rows are evenly spaced, or else a temporary.
+/// Whether TMA cannot address these rows, although it could address those of a copy.
+bool is_misaligned(const Operand& operand, std::int64_t stride) {
+  constexpr int kAlignment = 16;
+  const auto is_whole = [&](std::int64_t elements) {
+    return elements * size_of(operand.dtype) % kAlignment == 0;
+  };
+  return is_whole(operand.width()) &&
+         (reinterpret_cast<std::uintptr_t>(operand.data) % kAlignment != 0 || !is_whole(stride));
+}
+
+/**
+ * @brief A tensor as one matrix: the caller's own if its rows are evenly spaced, or else a
+ * temporary.
+ *
+ * One misaligned operand would cost the whole product its tiled kernel, which is some twenty times
+ * faster than the other. So if there are rows enough for tiles, it gets a temporary too.
+ */
 class StagedMatrix : public StagedRows {
  public:
-  StagedMatrix(const Operand& original, Access access) : StagedRows(original) {
-    const std::optional<std::int64_t> stride = row_stride_of(original);
+  StagedMatrix(const Operand& original, Access access, bool is_tiled) : StagedRows(original) {
+    std::optional<std::int64_t> stride = row_stride_of(original);
+    if (stride && is_tiled && is_misaligned(original, *stride)) stride.reset();
     if (!stride) {
       const Operand& temporary = temporary_.emplace(allocate_contiguous(original));
       if (access == Access::kRead) copy_elements(original, temporary);
@@ -63,16 +83,16 @@ class StagedMatrix : public StagedRows {
 /// An input that may be absent or empty.
 class OptionalMatrix {
  public:
-  explicit OptionalMatrix(const Operand& operand) { stage(operand); }
-  explicit OptionalMatrix(const std::optional<Operand>& operand) {
-    if (operand) stage(*operand);
+  OptionalMatrix(const Operand& operand, bool is_tiled) { stage(operand, is_tiled); }
+  OptionalMatrix(const std::optional<Operand>& operand, bool is_tiled) {
+    if (operand) stage(*operand, is_tiled);
   }
   const Operand* operand() const { return staged_ ? &staged_->operand() : nullptr; }
   workbook::ConstRows source() const { return staged_ ? staged_->source() : workbook::ConstRows{}; }
 
  private:
-  void stage(const Operand& operand) {
-    if (operand.count() > 0) staged_.emplace(operand, Access::kRead);
+  void stage(const Operand& operand, bool is_tiled) {
+    if (operand.count() > 0) staged_.emplace(operand, Access::kRead, is_tiled);
   }
 
   std::optional<StagedMatrix> staged_;
@@ -132,14 +152,15 @@ class Layer {
 
   void run(const Operand& out) const {
     if (out.count() == 0) return;
-    const OptionalMatrix input(input_);
-    const OptionalMatrix weight(weight_);
-    const OptionalMatrix bias(bias_);
-    const OptionalMatrix tail(tail_);
-    const OptionalMatrix residual(residual_);
-    const OptionalMatrix gate(gate_);
-    const StagedMatrix output(out, Access::kWrite);
     const std::int64_t rows = rows_of(out);
+    const bool is_tiled = rows > kFewRows;
+    const OptionalMatrix input(input_, is_tiled);
+    const OptionalMatrix weight(weight_, is_tiled);
+    const OptionalMatrix bias(bias_, is_tiled);
+    const OptionalMatrix tail(tail_, is_tiled);
+    const OptionalMatrix residual(residual_, is_tiled);
+    const OptionalMatrix gate(gate_, is_tiled);
+    const StagedMatrix output(out, Access::kWrite, is_tiled);
     const workbook::gemm::Args args{
         .dtype = out.dtype,
         .rows = static_cast<int>(rows),

@@ -65,12 +65,11 @@ Operand allocate(const char* name, const Device& device, DType dtype,
   if (aoti_torch_empty_strided(std::ssize(strides), sizes.data(), strides.data(),
                                torch_code_of(dtype), device_type, device.index,
                                &handle) != AOTI_TORCH_SUCCESS) {
-    // The stable ABI logs the allocator's exception and hands back only a status.
+    // The stable ABI hands back only a status. `_errors.py` reads this message, and raises torch's.
     std::int64_t bytes = size_of(dtype);
     for (const std::int64_t size : sizes) bytes *= size;
-    throw std::runtime_error("ltx_kernels: could not allocate " + std::to_string(bytes) +
-                             " bytes on " + to_string(device) +
-                             ", which is probably out of memory");
+    throw std::runtime_error("ltx_kernels: out of memory. Tried to allocate " +
+                             std::to_string(bytes) + " bytes on " + to_string(device));
   }
   return {name, Tensor(handle), Access::kWrite};
 }

@@ -2,6 +2,9 @@
 
 # First, so that an unsuitable torch gets our message before another import can trip over it.
 from . import _library  # noqa: F401
+
+# isort: split
+from . import _flops  # noqa: F401
 from ._activation import geglu, gelu, silu, swiglu
 from ._adaln import (
     adaln_layernorm,

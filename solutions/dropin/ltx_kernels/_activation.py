@@ -5,6 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from . import _formulas
 from ._autograd import (
     backward_operator,
     differentiable,
@@ -13,16 +14,23 @@ from ._autograd import (
     save_for_backward,
 )
 from ._devices import check_devices
+from ._formulas import GELU_ERF, GELU_TANH, SILU
 from ._layout import empty_rows_like
 from ._library import operators
 
 _activation_out = operators.activation_out.default
 _packed_activation_out = operators.packed_activation_out.default
-_activation_backward = backward_operator(operators.activation_backward.default)
-_gated_activation_backward = backward_operator(operators.gated_activation_backward.default)
-_packed_activation_backward = backward_operator(operators.packed_activation_backward.default)
-
-_SILU, _GELU_ERF, _GELU_TANH = range(3)  # workbook::activation::Function
+_activation_backward = backward_operator(
+    operators.activation_backward.default, _formulas.activation_backward
+)
+_gated_activation_backward = backward_operator(
+    operators.gated_activation_backward.default, _formulas.gated_activation_backward
+)
+_packed_activation_backward = backward_operator(
+    operators.packed_activation_backward.default, _formulas.packed_activation_backward
+)
+# The value's gradient is a forward pass with the incoming gradient for its value.
+_value_backward = backward_operator(operators.activation.default, _formulas.activation)
 
 
 def silu(input: Tensor, out: Tensor | None = None) -> Tensor:
@@ -35,7 +43,7 @@ def silu(input: Tensor, out: Tensor | None = None) -> Tensor:
     """
     if out is not None:
         refuse_gradient_with_out("silu", input, out)
-    return _separate(input, None, _SILU, out)
+    return _separate(input, None, SILU, out)
 
 
 def gelu(input: Tensor, out: Tensor | None = None, approximate: bool = False) -> Tensor:
@@ -104,7 +112,7 @@ def swiglu(
     """
     if out is not None:
         refuse_gradient_with_out("swiglu", input, value, out)
-    return _gated(input, value, gate_half, _SILU, out)
+    return _gated(input, value, gate_half, SILU, out)
 
 
 def _gelu_form(approximate: object) -> int:
@@ -114,7 +122,7 @@ def _gelu_form(approximate: object) -> int:
             "ltx_kernels: approximate must be True (tanh) or False (erf), "
             f"but it is {approximate!r}"
         )
-    return _GELU_TANH if approximate else _GELU_ERF
+    return GELU_TANH if approximate else GELU_ERF
 
 
 def _gated(
@@ -182,8 +190,8 @@ def _save_separate(ctx: Any, inputs: tuple[Tensor, Tensor | None, int], output: 
 def _separate_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     input, value = ctx.saved_tensors
     wants_input, wants_value, _ = ctx.needs_input_grad
-    if not wants_input:  # The value's gradient is a forward pass with `gradient` for its value.
-        return None, _activation(input, gradient, ctx.function), None
+    if not wants_input:
+        return None, _value_backward(input, gradient, ctx.function), None
     if not wants_value:
         return _activation_backward(gradient, input, value, ctx.function), None, None
     return *_gated_activation_backward(gradient, input, value, ctx.function), None

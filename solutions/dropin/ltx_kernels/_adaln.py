@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ._autograd import differentiable, mark_written, refuse_gradient_with_out
 from ._devices import check_devices
+from ._formulas import AFTER_NORM, BEFORE_NORM, NORMS, TANH_AFTER_NORM
 from ._library import operators
-from ._norm_backward import AFTER_NORM, BEFORE_NORM, NORMS, TANH_AFTER_NORM, gradients, prepare
+from ._norm_backward import gradients, prepare
 
 Modulation = Tensor | tuple[Tensor, Tensor] | None
 """A scale, shift or gate for an input of `[B, ..., D]`, in its dtype or in fp32.

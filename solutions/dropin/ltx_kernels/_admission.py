@@ -11,7 +11,7 @@ from torch._C import _is_any_autocast_enabled
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ._autograd import is_transformed, needs_gradient
-from ._forward_chain import Forward
+from ._binding import Forward
 from ._library import objection_to_device
 from ._usage import admit, count_training
 
@@ -21,10 +21,17 @@ NEEDS_GRADIENT = "a gradient is needed"
 AUTOCAST = "autocast is on"
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether sizes and strides describe `tensor`."""
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
 def objection_to_input(input: Any) -> str:
     """Why no kernel can take `input`, or ""."""
     if type(input) not in PLAIN_TYPES:
         return "the input is a tensor subclass"
+    if not is_dense(input):
+        return "the input is nested or sparse"
     if objection := objection_to_device(input.device):
         return str(objection)
     if is_transformed():
@@ -70,6 +77,8 @@ def is_autocast_away(input: Tensor) -> bool:
 def objection_to_training(module: nn.Module, *arguments: Any) -> str:
     """For a forward that serves only inference, and only in the dtype of its weights."""
     if is_training(*arguments, *(module.parameters() if torch.is_grad_enabled() else ())):
+        return NEEDS_GRADIENT
+    if torch.is_grad_enabled() and "_is_replica" in module.__dict__:  # It lists no parameters.
         return NEEDS_GRADIENT
     return AUTOCAST if _is_any_autocast_enabled() else ""
 

@@ -46,16 +46,7 @@ def refuse_gradient_with_out(function: str, *tensors: torch.Tensor | None) -> No
         )
 
 
-def refuse_batched_gradients(*_: object) -> None:
-    """For a backward pass under a vmap. The forward pass could not know to run the stock code."""
-    raise RuntimeError(
-        "ltx_kernels cannot run a backward pass under a vmap or another transform, as "
-        "is_grads_batched=True and vectorize=True do. Pass one gradient at a time, or call "
-        "ltx_kernels.unpatch before the forward pass."
-    )
-
-
-def differentiable(operator: Any, backward: Operator, setup_context: Operator | None) -> Operator:
+def differentiable(operator: Any, backward: Operator, setup_context: Operator) -> Operator:
     """Registers the gradient of `operator`, as `torch.library.register_autograd` does.
 
     Returns a function to call in its place, with all of the operator's arguments. It goes round the
@@ -67,7 +58,6 @@ def differentiable(operator: Any, backward: Operator, setup_context: Operator | 
     def forward(ctx: Any, *arguments: Any) -> Any:
         with _AutoDispatchBelowAutograd():
             output = operator(*arguments)
-        assert setup_context is not None
         setup_context(ctx, arguments, output)
         return output
 
@@ -76,8 +66,6 @@ def differentiable(operator: Any, backward: Operator, setup_context: Operator | 
 
     def call(*arguments: Any) -> Any:
         if is_transformed():
-            if setup_context is None:
-                refuse_batched_gradients()
             raise RuntimeError(
                 f"ltx_kernels.{name} computes no gradient for forward-mode autograd or under a "
                 "torch.func transform. ltx_kernels.patch runs the stock code in these cases."
@@ -85,24 +73,28 @@ def differentiable(operator: Any, backward: Operator, setup_context: Operator | 
         if torch.compiler.is_compiling():
             return operator(*arguments)
         if torch.is_grad_enabled() and needs_gradient(*arguments):
-            return operator(*arguments) if setup_context is None else function.apply(*arguments)
+            return function.apply(*arguments)
         with _AutoDispatchBelowAutograd():
             return operator(*arguments)
 
     return call
 
 
-def backward_operator(operator: Any) -> Operator:
-    """Like `differentiable`, for an operator that computes a gradient and has none of its own."""
+def backward_operator(operator: Any, formula: Operator) -> Operator:
+    """A function to call in place of `operator`, which computes a gradient and has none of its own.
 
-    def refuse(*_: object) -> None:
-        raise RuntimeError(
-            "ltx_kernels has no second derivatives, but a gradient from "
-            f"{operator.name()} is being differentiated. Use the stock code for this: "
-            "call ltx_kernels.unpatch first."
-        )
+    For a backward pass that is itself differentiated or batched, it calls `formula` instead.
+    """
 
-    return differentiable(operator, refuse, None)
+    def call(*arguments: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return operator(*arguments)
+        if torch.is_grad_enabled() or is_transformed():  # The first means create_graph=True.
+            return formula(*arguments)
+        with _AutoDispatchBelowAutograd():
+            return operator(*arguments)
+
+    return call
 
 
 def save_for_backward(ctx: Any, *tensors: torch.Tensor | None) -> None:

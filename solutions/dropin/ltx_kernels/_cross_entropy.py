@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import _formulas
 from ._autograd import backward_operator, differentiable, save_for_backward
 from ._devices import check_devices
+from ._formulas import REDUCTIONS
 from ._library import operators
 
-_REDUCTIONS = ("none", "mean", "sum")  # In the order of workbook::cross_entropy::Reduction.
-_NONE = _REDUCTIONS.index("none")
+_NONE = REDUCTIONS.index("none")
 
 
 def cross_entropy(
@@ -27,7 +28,7 @@ def cross_entropy(
         ignore_index: Where `target` has this value, the loss and the gradient are 0.
         reduction: `"none"`, `"sum"`, or `"mean"` over the targets that are not ignored.
     """
-    if reduction not in _REDUCTIONS:
+    if reduction not in REDUCTIONS:
         raise ValueError(
             f'ltx_kernels: reduction must be "none", "mean" or "sum", but it is {reduction!r}'
         )
@@ -35,7 +36,7 @@ def cross_entropy(
         raise TypeError(f"ltx_kernels: ignore_index must be an int, but it is {ignore_index!r}")
     rows = _as_rows(input, target)
     targets = target.contiguous().view(-1)
-    loss: Tensor = _cross_entropy(rows, targets, ignore_index, _REDUCTIONS.index(reduction))[0]
+    loss: Tensor = _cross_entropy(rows, targets, ignore_index, REDUCTIONS.index(reduction))[0]
     return loss.view(target.shape if reduction == "none" else ())
 
 
@@ -91,6 +92,8 @@ def _fake_backward(grad_loss: Tensor, input: Tensor, *others: object) -> Tensor:
 
 
 _cross_entropy = differentiable(operators.cross_entropy.default, _gradients, _save)
-_backward = backward_operator(operators.cross_entropy_backward.default)
+_backward = backward_operator(
+    operators.cross_entropy_backward.default, _formulas.cross_entropy_backward
+)
 torch.library.register_fake(operators.cross_entropy.default, _fake_cross_entropy)
 torch.library.register_fake(operators.cross_entropy_backward.default, _fake_backward)

@@ -4,16 +4,15 @@ Each such hook stores the forward that it finds and puts a wrapper in its place.
 of the hooks, the module's own forward ends up in one of a few attributes, and is swapped there.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import MethodType
-from typing import Any
 
 from torch import nn
 
-Forward = Callable[..., Any]
+from ._binding import Forward, bind, module_of, release
 
 
-def _stored_forwards(module: nn.Module) -> Iterator[tuple[object, str]]:
+def stored_forwards(module: nn.Module) -> Iterator[tuple[object, str]]:
     """Yields each object and attribute name under which a forward of `module` may be kept."""
     yield module, "forward"
     yield module, "_old_forward"
@@ -24,26 +23,26 @@ def _stored_forwards(module: nn.Module) -> Iterator[tuple[object, str]]:
 
 def _is_bound(stored: object, function: Forward, module: nn.Module) -> bool:
     return (
-        isinstance(stored, MethodType) and stored.__func__ is function and stored.__self__ is module
+        isinstance(stored, MethodType)
+        and stored.__func__ is function
+        and module_of(stored.__self__) is module
     )
 
 
 def swap(module: nn.Module, old: Forward, new: Forward) -> bool:
     """Puts `new` wherever `old` is bound to `module`. False if that is nowhere."""
-    found = False
-    for owner, name in _stored_forwards(module):
-        if _is_bound(getattr(owner, name, None), old, module):
-            # Any callable but a bound method makes torch.compile compile again for each module.
-            setattr(owner, name, MethodType(new, module))
+    found, is_stock = False, new is type(module).forward
+    for holder, name in stored_forwards(module):
+        if _is_bound(getattr(holder, name, None), old, module):
+            setattr(holder, name, MethodType(new, module) if is_stock else bind(new, module))
             found = True
     return found
 
 
 def install(module: nn.Module, forward: Forward) -> bool:
-    """Puts `forward(module, ...)` in place of the class's forward. False if that is not in use."""
-    # pickle stores a bound method by its name, so under this one it loads as the stock forward.
-    forward.__name__ = "forward"
-    return swap(module, type(module).forward, forward)
+    """Puts a `disguised` forward in place of the class's. False if that is not in use."""
+    # Other code may have saved ours before `unpatch`, and put it back since.
+    return swap(module, type(module).forward, forward) or swap(module, forward, forward)
 
 
 def remove(module: nn.Module, forward: Forward) -> None:
@@ -51,3 +50,4 @@ def remove(module: nn.Module, forward: Forward) -> None:
     swap(module, forward, type(module).forward)
     if _is_bound(vars(module).get("forward"), type(module).forward, module):
         del module.forward
+    release(module)

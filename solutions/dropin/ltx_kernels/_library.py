@@ -4,9 +4,12 @@ import ctypes
 import importlib
 import importlib.util
 import sys
+import warnings
 from pathlib import Path
 
 import torch
+
+from ._errors import translate_errors_of
 
 _OLDEST_TORCH = (2, 10)
 _PACKAGE = __name__.rpartition(".")[0]
@@ -51,24 +54,31 @@ def _find_library() -> Path:
 
 
 NAMESPACE, _FILE_NAME = _names()
-_ask_about_device = _load().ltx_kernels_objection_to_device
+_library = _load()
+_library.ltx_kernels_device_type.restype = ctypes.c_char_p
+#: Where the kernels run: "cuda", except in the tests' build.
+DEVICE_TYPE: str = _library.ltx_kernels_device_type().decode()
+_ask_about_device = _library.ltx_kernels_objection_to_device
 _ask_about_device.argtypes = (ctypes.c_char_p, ctypes.c_int, ctypes.c_bool)
 _ask_about_device.restype = ctypes.c_char_p
 _device_objections: dict[torch.device, str] = {}
 #: What `objection_to_wgmma` has answered so far.
 wgmma_objections: dict[torch.device, str] = {}
 
+translate_errors_of(NAMESPACE)
 operators = getattr(torch.ops, NAMESPACE)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def objection_to_device(device: torch.device) -> str:
-    """Why the kernels cannot run on `device`, or "" if they can."""
+    """Why the kernels cannot run on `device`, or "" if they can. It warns the first time."""
     objection = _device_objections.get(device)
     if objection is None:
         answer = _ask_about_device(device.type.encode(), device.index or 0, False)
         objection = f"the input is on {device}, but {answer.decode()}" if answer else ""
         _device_objections[device] = objection
+        if answer and device.type == DEVICE_TYPE:
+            _warn(f"every call on {device} runs the stock code, because {answer.decode()}")
     return objection
 
 
@@ -79,4 +89,10 @@ def objection_to_wgmma(device: torch.device) -> str:
     if objection is None:
         answer = _ask_about_device(device.type.encode(), device.index or 0, True)
         objection = wgmma_objections[device] = answer.decode() if answer else ""
+        if answer:
+            _warn(f"on {device} Linears and attention stay with PyTorch, because {objection}")
     return objection
+
+
+def _warn(text: str) -> None:
+    warnings.warn(f"ltx_kernels: {text}.", stacklevel=2)

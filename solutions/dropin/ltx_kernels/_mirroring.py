@@ -5,12 +5,15 @@ import hashlib
 import inspect
 import re
 import sys
-from types import CodeType
+from types import CodeType, FunctionType
 
 from ._fingerprints import FINGERPRINTS
 
 #: The fingerprint of a function that a release does not have.
 ABSENT = "absent"
+#: The releases that FINGERPRINTS covers, as pyproject.toml names them.
+SUPPORTED_DIFFUSERS = "diffusers>=0.40,<0.45"
+UNKNOWN_RELEASE = "in this release is not one that we mirror"
 
 
 def digest(source: str) -> str:
@@ -32,6 +35,13 @@ def _is_foreign(function: object, library: str) -> bool:
     return home.partition(".")[0] not in (library, "torch")
 
 
+def own_function(function: object, library: str) -> FunctionType | None:
+    """`function` without the decorators of `library`; or None if it is, or has, anyone else's."""
+    while hasattr(function, "__wrapped__") and not _is_foreign(function, library):
+        function = function.__wrapped__
+    return function if inspect.isfunction(function) and not _is_foreign(function, library) else None
+
+
 def locate(name: str) -> tuple[object, str]:
     """The class or Python module that holds `module:qualified.name`, or None; and the last name."""
     module_name, _, path = name.partition(":")
@@ -48,12 +58,9 @@ def objection_to_function(name: str) -> str:
     function: object = getattr(*locate(name), None)
     if function is None:
         found = ABSENT
+    elif own := own_function(function, library):
+        found = _fingerprint(own.__code__)
     else:
-        # diffusers decorates some functions itself. Anyone else's wrapper may do anything.
-        while hasattr(function, "__wrapped__") and not _is_foreign(function, library):
-            function = function.__wrapped__
-        if _is_foreign(function, library) or not inspect.isfunction(function):
-            return f"other code has replaced {path}"
-        found = _fingerprint(function.__code__)
+        return f"other code has replaced {path}"
     is_known = found in FINGERPRINTS.get(name, ())
-    return "" if is_known else f"{path} in this release is not one that we mirror"
+    return "" if is_known else f"{path} {UNKNOWN_RELEASE}"

@@ -6,18 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._autograd import backward_operator, refuse_batched_gradients, save_for_backward
+from . import _formulas
+from ._autograd import backward_operator, save_for_backward
 from ._devices import check_devices
+from ._formulas import AFTER_NORM, BEFORE_NORM, BRANCH, GATE, INPUT, NORMS, SCALE, SHIFT, WEIGHT
 from ._library import operators
 
-# The numbers of Norm and Gating in common/operators/adaln.h.
-NORMS = {"layer": 0, "rms": 1, "none": 2}
-AFTER_NORM, TANH_AFTER_NORM, BEFORE_NORM = range(3)
-
-# The bits of `wanted` in csrc/norm_backward.cpp. A table follows its embedding.
-_BRANCH, _WEIGHT, _BIAS, _SCALE, _SHIFT, _GATE, _INPUT = 0, 1, 2, 3, 5, 7, 9
-
-_norm_backward = backward_operator(operators.norm_backward.default)
+_norm_backward = backward_operator(operators.norm_backward.default, _formulas.norm_backward)
 
 Tensors = Sequence[Tensor | None]
 
@@ -39,24 +34,24 @@ def prepare(
     input, _, *operands = tensors
     saved = [None, *operands]
     needs = [x is not None and x.requires_grad for x in saved]
-    needs_gate = any(needs[_GATE:])
+    needs_gate = any(needs[GATE:])
     normalised = input
     if gating == BEFORE_NORM and stream is not None:
-        normalised, saved[_BRANCH] = stream, input if needs_gate else None
+        normalised, saved[BRANCH] = stream, input if needs_gate else None
     elif gating == BEFORE_NORM:
-        if norm != NORMS["none"] or any(x is not None for x in saved[:_GATE]):
+        if norm != NORMS["none"] or any(x is not None for x in saved[:GATE]):
             raise RuntimeError("ltx_kernels: for a gradient of this form, call adaln_residual")
         gating = AFTER_NORM  # With nothing after the add, the two are one formula.
     gates_last = needs_gate and gating != BEFORE_NORM
-    needs_n = gates_last or any(needs[slot] for slot in (_WEIGHT, _SCALE, _SCALE + 1))
+    needs_n = gates_last or any(needs[slot] for slot in (WEIGHT, SCALE, SCALE + 1))
 
     ctx.unread_shift = None
-    if (shift := saved[_SHIFT]) is not None and not gates_last:
-        saved[_SHIFT] = None
-        if needs[_SHIFT] or needs[_SHIFT + 1]:
+    if (shift := saved[SHIFT]) is not None and not gates_last:
+        saved[SHIFT] = None
+        if needs[SHIFT] or needs[SHIFT + 1]:
             ctx.unread_shift = shift.shape, shift.dtype
         else:
-            saved[_SHIFT + 1] = None
+            saved[SHIFT + 1] = None
     save_for_backward(ctx, normalised if needs_n or norm != NORMS["none"] else None, choice, *saved)
     ctx.form = norm, gating, eps
     ctx.set_materialize_grads(False)
@@ -73,26 +68,26 @@ def gradients(
     if grad_output is None:  # Only the sum was used, so this was a gated residual add.
         if grad_stream is None:
             return [None] * 10
-        grad_output, grad_stream, normalised = grad_stream, None, saved[_BRANCH]
-        saved[:_GATE], wanted[:_GATE] = [None] * _GATE, [False] * _GATE
+        grad_output, grad_stream, normalised = grad_stream, None, saved[BRANCH]
+        saved[:GATE], wanted[:GATE] = [None] * GATE, [False] * GATE
         norm, gating = NORMS["none"], AFTER_NORM
     elif ctx.unread_shift is not None:  # The operator takes its shape and dtype from a stand-in.
         shape, dtype = ctx.unread_shift
-        saved[_SHIFT] = grad_output.new_empty(shape[-1], dtype=dtype).expand(shape)
+        saved[SHIFT] = grad_output.new_empty(shape[-1], dtype=dtype).expand(shape)
 
-    has_gate = saved[_GATE] is not None
+    has_gate = saved[GATE] is not None
     if gating == BEFORE_NORM:
-        wanted[_BRANCH] = needs_input and has_gate
-        wanted[_INPUT] = needs_residual or (needs_input and not has_gate)
+        wanted[BRANCH] = needs_input and has_gate
+        wanted[INPUT] = needs_residual or (needs_input and not has_gate)
     results: list[Tensor | None] = [None] * len(wanted)
     # Where nothing multiplies, a gradient is passed on as it is.
     if gating == BEFORE_NORM or not has_gate:
-        shift = saved[_SHIFT]
-        if wanted[_SHIFT] and choice is None and _is_like(shift, grad_output):
-            results[_SHIFT], wanted[_SHIFT] = grad_output, False
-        only_adds = norm == NORMS["none"] and saved[_WEIGHT] is None and saved[_SCALE] is None
+        shift = saved[SHIFT]
+        if wanted[SHIFT] and choice is None and _is_like(shift, grad_output):
+            results[SHIFT], wanted[SHIFT] = grad_output, False
+        only_adds = norm == NORMS["none"] and saved[WEIGHT] is None and saved[SCALE] is None
         if only_adds and grad_stream is None:
-            results[_INPUT], wanted[_INPUT] = grad_output, False
+            results[INPUT], wanted[INPUT] = grad_output, False
 
     if slots := [slot for slot, is_wanted in enumerate(wanted) if is_wanted]:
         bits = sum(1 << slot for slot in slots)
@@ -100,15 +95,15 @@ def gradients(
             grad_output, grad_stream, normalised, *saved, norm, gating, eps, choice, bits
         )
         for slot, gradient in zip(slots, computed, strict=True):
-            is_operand = slot not in (_BRANCH, _INPUT)
+            is_operand = slot not in (BRANCH, INPUT)
             results[slot] = gradient.sum_to_size(saved[slot].shape) if is_operand else gradient
 
-    grad_input = results[_BRANCH if gating == BEFORE_NORM and has_gate else _INPUT]
-    grad_residual = results[_INPUT] if gating == BEFORE_NORM else grad_output
+    grad_input = results[BRANCH if gating == BEFORE_NORM and has_gate else INPUT]
+    grad_residual = results[INPUT] if gating == BEFORE_NORM else grad_output
     return [
         grad_input if needs_input else None,
         grad_residual if needs_residual else None,
-        *results[_WEIGHT:_INPUT],
+        *results[WEIGHT:INPUT],
     ]
 
 
@@ -123,7 +118,7 @@ def _fake_norm_backward(grad_output: Tensor, *others: Any) -> list[Tensor]:
     for slot, operand in enumerate((*operands, grad_output)):
         if not wanted >> slot & 1:
             continue
-        if slot == _BRANCH:
+        if slot == BRANCH:
             operand = grad_output
         per_token = choice is None and any(size != 1 for size in operand.shape[1:-1])
         results.append(operand.new_empty(grad_output.shape if per_token else operand.shape))
@@ -132,4 +127,4 @@ def _fake_norm_backward(grad_output: Tensor, *others: Any) -> list[Tensor]:
 
 torch.library.register_fake(operators.norm_backward.default, _fake_norm_backward)
 # For is_grads_batched, torch calls any other operator once for each gradient. This returns a list.
-torch.library.impl(operators.norm_backward.default.name(), "Batched", refuse_batched_gradients)
+torch.library.impl(operators.norm_backward.default.name(), "Batched", _formulas.norm_backward)

@@ -8,6 +8,8 @@ from functools import partial
 from torch import nn
 
 from . import _forward_chain, _usage
+from ._advice import warn_if_little_is_gained
+from ._binding import USAGE, disguised
 from ._forwards import REPLACEMENTS
 from ._graphs import installing as _graphs
 from ._replacement import Replacement
@@ -24,6 +26,7 @@ def patch(pipe_or_model: object, *, cuda_graphs: bool = False) -> PatchReport:
 
     Classes, parameters and hooks stay as they are. A call that the kernels cannot serve runs the
     stock code. Patching twice is harmless. With LTX_KERNELS_DISABLE=1, nothing is changed.
+    It warns if the machine or the release of diffusers leaves little to gain.
 
     With `cuda_graphs`, the pipeline's denoiser, or the model given, is also replayed as a CUDA
     graph whenever that gives the same result. This lasts until `unpatch`.
@@ -44,10 +47,11 @@ def patch(pipe_or_model: object, *, cuda_graphs: bool = False) -> PatchReport:
         elif objection := _replace(module, replacement):
             report.left[path] = objection
         else:
-            report._add_replaced(path, replacement.label, getattr(module, _usage.ATTRIBUTE))
+            report._add_replaced(path, replacement.label, getattr(module, USAGE))
     if cuda_graphs:
         report.graphs, not_replayed = _graphs.install(pipe_or_model)
         report.left |= not_replayed
+    warn_if_little_is_gained(report, [module for _, module in modules])
     return report
 
 
@@ -59,7 +63,7 @@ def unpatch(pipe_or_model: object) -> None:
 
 
 def _restore(module: nn.Module) -> None:
-    usage = vars(module).pop(_usage.ATTRIBUTE, None)
+    usage = vars(module).pop(USAGE, None)
     if usage is not None:
         _forward_chain.remove(module, usage.forward)
 
@@ -74,16 +78,16 @@ def _replace(module: nn.Module, replacement: Replacement) -> str:
     if objection := replacement.objection_to(module):
         _restore(module)  # An earlier `patch` may have found it unchanged.
         return objection
-    usage = vars(module).get(_usage.ATTRIBUTE)
-    if usage is not None and usage.forward is not replacement.forward:  # It has a new processor.
-        _forward_chain.remove(module, usage.forward)
+    usage, forward = vars(module).get(USAGE), disguised(replacement.forward, type(module).forward)
+    if usage is not None and usage.forward is not forward:  # It has a new processor.
+        _restore(module)
         usage = None
-    is_installed = _forward_chain.install(module, replacement.forward)
+    is_installed = _forward_chain.install(module, forward)
     if usage is None:
         if not is_installed:
             return "its forward has been customised"
-        usage = _usage.Usage(replacement.forward, replacement.premises(type(module)))
-        setattr(module, _usage.ATTRIBUTE, usage)
+        usage = _usage.Usage(forward, replacement.premises(type(module)))
+        setattr(module, USAGE, usage)
     return ""
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ._forward_chain import Forward
+from ._binding import Forward
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.library import register_fake
 
+from . import _formulas
 from ._autograd import (
     backward_operator,
     differentiable,
@@ -20,7 +21,9 @@ from ._library import operators
 from ._rope_table import Pairing, Table, is_halves, real_tables, refuse_table_gradient
 
 _qk_norm_rope_out = operators.qk_norm_rope_out.default
-_backward = backward_operator(operators.qk_norm_rope_backward.default)
+_backward = backward_operator(
+    operators.qk_norm_rope_backward.default, _formulas.qk_norm_rope_backward
+)
 
 
 def qk_norm_rope(

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ._forward_chain import Forward
+from ._binding import Forward
 from ._mirroring import locate, objection_to_function
 from ._premises import Premises
 

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from ._autograd import differentiable, mark_written, refuse_gradient_with_out
 from ._devices import check_devices
+from ._formulas import AFTER_NORM, BEFORE_NORM, NORMS
 from ._layout import empty_rows_like
 from ._library import operators
-from ._norm_backward import AFTER_NORM, BEFORE_NORM, NORMS, gradients, prepare
+from ._norm_backward import gradients, prepare
 
 _NO_MODULATION = (None,) * 7
 

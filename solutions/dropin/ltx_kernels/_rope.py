@@ -5,6 +5,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
+from . import _formulas
 from ._autograd import (
     backward_operator,
     differentiable,
@@ -18,8 +19,12 @@ from ._layout import empty_rows_like
 from ._library import operators
 from ._rope_table import Pairing, Table, is_halves, real_tables, refuse_table_gradient
 
-_apply_rope_backward = backward_operator(operators.apply_rope_backward.default)
-_apply_rope_qk_backward = backward_operator(operators.apply_rope_qk_backward.default)
+_apply_rope_backward = backward_operator(
+    operators.apply_rope_backward.default, _formulas.apply_rope_backward
+)
+_apply_rope_qk_backward = backward_operator(
+    operators.apply_rope_qk_backward.default, _formulas.apply_rope_qk_backward
+)
 _rope_1d = operators.rope_1d.default
 _rope_3d = operators.rope_3d.default
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import _formulas
 from ._autograd import (
     backward_operator,
     differentiable,
@@ -107,7 +108,7 @@ def _gradient(ctx: Any, grad_output: Tensor) -> Tensor:
 
 
 _softmax = differentiable(operators.softmax.default, _gradient, _save)
-_backward = backward_operator(operators.softmax_backward.default)
+_backward = backward_operator(operators.softmax_backward.default, _formulas.softmax_backward)
 torch.library.register_fake(operators.softmax.default, _fake_softmax)
 torch.library.register_fake(operators.softmax_backward.default, _fake_backward)
 torch.library.register_fake(_softmax_out, check_devices)

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from ._autograd import needs_gradient
-from ._forward_chain import Forward
+from ._binding import USAGE, Forward
+from ._interception import objection_to_context
 from ._premises import Premises
 
-ATTRIBUTE = "_ltx_kernels"
 KERNEL = "kernel"
 
 #: How often torch.compile traced each outcome, in any model. A graph is shared by all the modules
@@ -21,8 +21,9 @@ traced: Counter[str] = Counter()
 
 @dataclass
 class Usage:
-    """Kept on a module, under ATTRIBUTE, for as long as it is patched."""
+    """Kept on a module, under USAGE, for as long as it is patched."""
 
+    #: Our forward, as it is installed.
     forward: Forward
     premises: Premises
     kernel_calls: int = 0
@@ -34,10 +35,6 @@ class Usage:
         """A copied module is patched too, and counts from zero."""
         return Usage(self.forward, self.premises)
 
-    def __reduce__(self) -> tuple[type[None], tuple[()]]:
-        """A pickled module loads as a stock one, even where this package is not installed."""
-        return type(None), ()
-
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _count_while_tracing(outcome: str) -> bool:
@@ -48,10 +45,10 @@ def _count_while_tracing(outcome: str) -> bool:
 
 def admit(module: nn.Module, objection: str) -> bool:
     """Whether this call may use the kernel, given why not (or ""). Records the outcome."""
-    usage = getattr(module, ATTRIBUTE, None)
+    usage = getattr(module, USAGE, None)
     if usage is None:  # Unpatched, but a wrapper that we do not know still holds our forward.
         return False
-    objection = usage.premises.objection_to(module) or objection
+    objection = usage.premises.objection_to(module) or objection_to_context() or objection
     if torch.compiler.is_compiling():
         _count_while_tracing(objection or KERNEL)
     elif objection:
@@ -65,7 +62,7 @@ def count_training(module: nn.Module, result: Any) -> None:
     """Records whether an admitted call, which returned `result`, is part of a backward pass."""
     results = result if type(result) is tuple else (result,)
     if not torch.compiler.is_compiling() and needs_gradient(*results):
-        getattr(module, ATTRIBUTE).training_calls += 1
+        getattr(module, USAGE).training_calls += 1
 
 
 def admit_step(module: nn.Module, objection: str) -> bool:
@@ -76,5 +73,5 @@ def admit_step(module: nn.Module, objection: str) -> bool:
 def admit_attention(module: nn.Module, objection: str) -> bool:
     """Whether attention itself may use our kernel. The rest of the call is ours either way."""
     if objection and not torch.compiler.is_compiling():
-        getattr(module, ATTRIBUTE).stock_attention[objection] += 1
+        getattr(module, USAGE).stock_attention[objection] += 1
     return not objection

@@ -6,16 +6,17 @@ from typing import Any
 from torch import Tensor
 
 from .._admission import guarded_by, objection_to_training
-from .._fused.attention import output_layers
+from .._fused.attention import IP_ADAPTER_KEYWORDS, output_layers
 from .._fused.backends import scaled_dot_product
 from .._fused.deferred import defer_layers, resolve
 from .._fused.image_norms import group_norm_and_activation
 from .._fused.images import add_skip, channels_last, to_images, to_tokens
 from .._fused.linears import queries_keys_values, run_linear
+from .._fused.memory_format import objection_to_observers
 from .._replacement import Replacement
 
 # The stock forward or its processor drops these without a warning.
-_IGNORED = ("temb", "ip_adapter_masks", "ip_hidden_states")
+_IGNORED = ("temb", *IP_ADAPTER_KEYWORDS)
 
 
 def _objection_to_settings(attn: Any) -> str:
@@ -35,7 +36,8 @@ def _objection_to_call(
     if hidden_states.dim() not in (3, 4):
         return "the input is neither tokens nor images"
     if hidden_states.dim() == 4 or attn.group_norm is not None:
-        return objection_to_training(attn, hidden_states, encoder_hidden_states)
+        objection = objection_to_training(attn, hidden_states, encoder_hidden_states)
+        return objection or objection_to_observers(attn)
     return ""
 
 

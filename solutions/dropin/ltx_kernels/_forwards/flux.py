@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from .._admission import guarded, guarded_by
 from .._fused.attention import (
+    IP_ADAPTER_KEYWORDS,
     Stream,
     attend,
     joined_heads,
@@ -91,7 +92,7 @@ def _single_block(
     image_rotary_emb: tuple[Tensor, Tensor] | None = None,
     joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    hidden = join_tokens(encoder_hidden_states, hidden_states)
+    hidden = join_tokens(encoder_hidden_states, hidden_states, block.norm)
     normed, gate = call_deferring(block.norm, hidden, emb=temb)
     mlp = single_block_mlp(block, normed)
     attended = block.attn(
@@ -114,6 +115,8 @@ def _objection_to_attention_call(
 ) -> str:
     if (encoder_hidden_states is None) != (attn.added_kv_proj_dim is None):
         return "attention has a text stream without projections for it, or the reverse"
+    if type(attn).__name__ == "FluxAttention":
+        kwargs = {name: x for name, x in kwargs.items() if name not in IP_ADAPTER_KEYWORDS}
     return objection_to_extra_arguments(attn, **kwargs)
 
 
@@ -125,6 +128,7 @@ def joint_attention(
     encoder_hidden_states: Tensor | None = None,
     attention_mask: Tensor | None = None,
     image_rotary_emb: tuple[Tensor, Tensor] | None = None,
+    **_of_ip_adapter: Any,
 ) -> Any:
     is_packed, table = attn.fused_projections, image_rotary_emb
     projections = (attn.to_qkv,) if is_packed else (attn.to_q, attn.to_k, attn.to_v)

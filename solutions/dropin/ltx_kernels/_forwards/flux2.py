@@ -77,7 +77,7 @@ def _single_block(
     hidden = hidden_states
     if encoder_hidden_states is not None:
         text_seq_len = encoder_hidden_states.shape[1]
-        hidden = join_tokens(encoder_hidden_states, hidden)
+        hidden = join_tokens(encoder_hidden_states, hidden, block.norm)
     shift, scale, gate = _split(temb_mod, 3)
     branch = call_deferring(
         block.attn,

@@ -6,7 +6,12 @@ from torch import Tensor
 
 from .._admission import inference_only
 from .._fused.image_norms import objection_to_group_norm
-from .._fused.images import contiguous
+from .._fused.images import channels_last, contiguous
+from .._fused.memory_format import (
+    counts_as_channels_last,
+    group_norm_keeps_channels_last,
+    is_in_scope,
+)
 from .._fused.norms import objection_to_eps
 from .._group_norm import group_norm
 from .._replacement import Replacement
@@ -14,8 +19,11 @@ from .._replacement import Replacement
 
 @inference_only(lambda norm, input: objection_to_group_norm(norm, input))
 def _group_norm(norm: Any, input: Tensor) -> Tensor:
-    # On a GPU the stock result is contiguous whatever the input's format, and callers may view it.
-    return group_norm(contiguous(input), norm.num_groups, norm.weight, norm.bias, norm.eps)
+    is_last = counts_as_channels_last(input) and (
+        is_in_scope() or group_norm_keeps_channels_last(input.device)
+    )
+    images = channels_last(input) if is_last else contiguous(input)
+    return group_norm(images, norm.num_groups, norm.weight, norm.bias, norm.eps)
 
 
 REPLACEMENTS = (

@@ -87,7 +87,7 @@ def _single_block(
     num_tokens: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     length = hidden_states.shape[1]
-    hidden = join_tokens(hidden_states, encoder_hidden_states)
+    hidden = join_tokens(hidden_states, encoder_hidden_states, block.norm)
     normed, *gates = call_deferring(block.norm, hidden, temb, token_replace_emb, num_tokens)
     branch = single_branch(block, normed, length, attention_mask, image_rotary_emb)
     choice = _choice(hidden, num_tokens)

@@ -64,7 +64,7 @@ def _single_block(
     **_kwargs: Any,
 ) -> tuple[Tensor, Tensor]:
     length = hidden_states.shape[1]
-    hidden = join_tokens(hidden_states, encoder_hidden_states)
+    hidden = join_tokens(hidden_states, encoder_hidden_states, block.norm)
     normed, gate = call_deferring(block.norm, hidden, emb=temb)
     branch = single_branch(block, normed, length, attention_mask, image_rotary_emb)
     hidden = gated_add(block, hidden, branch, gate[:, None])
@@ -122,7 +122,8 @@ def _heads_of_two_streams(attn: Any, video: Tensor, text: Tensor, table: Any) ->
 
 
 def _heads_of_one_stream(attn: Any, video: Tensor, text: Tensor, table: Any) -> tuple[Tensor, ...]:
-    hidden, norms = join_tokens(video, text), (attn.norm_q, attn.norm_k)
+    hidden = join_tokens(video, text, attn.to_q, attn.to_k, attn.to_v)
+    norms = attn.norm_q, attn.norm_k
     query, key, value = (
         x.unflatten(2, (attn.heads, -1)) for x in queries_keys_values(attn, hidden, None)
     )

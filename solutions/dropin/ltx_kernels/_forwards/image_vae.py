@@ -1,30 +1,43 @@
-"""Our forwards for the encoder and the decoder of AutoencoderKL. Their results are contiguous."""
+"""Our forwards for the encoder and the decoder of AutoencoderKL."""
 
 from typing import Any
 
 from torch import Tensor, nn
 
-from .._admission import inference_only
 from .._fused.convolutions import convolve
 from .._fused.image_norms import group_norm_and_activation
-from .._fused.images import contiguous
+from .._fused.memory_format import (
+    channels_last_inside,
+    counts_as_channels_last,
+    group_norm_keeps_channels_last,
+    has_channels_last_weight,
+)
 from .._replacement import Replacement
 from .resnet import objection_to_blocks, objection_to_images
 
 _MODULE = "diffusers.models.autoencoders.vae"
 
 
+def _stock_format(coder: Any, sample: Tensor) -> bool:
+    """Attention makes the images channels-last. Only the last GroupNorm may undo that."""
+    attends = any(each is not None for each in coder.mid_block.attentions)
+    return has_channels_last_weight(coder.conv_out) or (
+        group_norm_keeps_channels_last(sample.device)
+        and (attends or counts_as_channels_last(sample))
+    )
+
+
 def _objection_to_encoder(encoder: Any) -> str:
     return objection_to_blocks(encoder.down_blocks, ("DownEncoderBlock2D",))
 
 
-@inference_only(lambda encoder, sample: objection_to_images(sample))
+@channels_last_inside(lambda encoder, sample: objection_to_images(sample), _stock_format)
 def _encoder(encoder: Any, sample: Tensor) -> Tensor:
     hidden = convolve(encoder.conv_in, sample)
     for block in (*encoder.down_blocks, encoder.mid_block):
         hidden = block(hidden)
     hidden = group_norm_and_activation(encoder.conv_norm_out, encoder.conv_act, hidden)
-    return contiguous(convolve(encoder.conv_out, hidden))
+    return convolve(encoder.conv_out, hidden)
 
 
 def _objection_to_decoder(decoder: Any) -> str:
@@ -37,13 +50,13 @@ def _objection_to_decoder_call(_: Any, sample: Tensor, latent_embeds: Tensor | N
     return objection_to_images(sample) if latent_embeds is None else "it was given latent_embeds"
 
 
-@inference_only(_objection_to_decoder_call)
+@channels_last_inside(_objection_to_decoder_call, _stock_format)
 def _decoder(decoder: Any, sample: Tensor, latent_embeds: None = None) -> Tensor:
     hidden = convolve(decoder.conv_in, sample)
     for block in (decoder.mid_block, *decoder.up_blocks):
         hidden = block(hidden, latent_embeds)
     hidden = group_norm_and_activation(decoder.conv_norm_out, decoder.conv_act, hidden)
-    return contiguous(convolve(decoder.conv_out, hidden))
+    return convolve(decoder.conv_out, hidden)
 
 
 REPLACEMENTS = (

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._admission import guarded, guarded_by
@@ -18,6 +19,7 @@ from .._fused.stream import gated_add, gated_add_and_norm, modulated_norm
 from .._replacement import Replacement
 
 _MODULE = "diffusers.models.transformers.transformer_ltx"
+_VERSION_WHEN_ALIKE = "_ltx_kernels_version_when_alike"
 
 
 @guarded
@@ -81,6 +83,7 @@ def _normalise_and_rotate(
 ) -> tuple[Tensor, Tensor]:
     if table is None:
         return normalise(attn.norm_q, query), normalise(attn.norm_k, key)
+    table = _once_for_all_samples(table[0]), _once_for_all_samples(table[1])
     # The table differs from head to head, so all of a token's channels count as one head.
     query, key = normalise_and_rotate(
         attn, query[:, :, None], key[:, :, None], attn.norm_q, attn.norm_k, table, across_heads=True
@@ -99,12 +102,29 @@ def _rotary_table(
     video_coords: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """Without `video_coords` all samples have the same table, so it is computed and read once."""
-    is_shared = video_coords is None
+    is_shared = video_coords is None and hidden_states.shape[0] > 1
     samples = hidden_states[:1] if is_shared else hidden_states
     tables = type(rope).forward(
         rope, samples, num_frames, height, width, rope_interpolation_scale, video_coords
     )
-    return tuple(x.expand(hidden_states.shape[0], -1, -1) if is_shared else x for x in tables)
+    return tuple(_repeated(x, hidden_states.shape[0]) if is_shared else x for x in tables)
+
+
+def _repeated(table: Tensor, samples: int) -> Tensor:
+    """A real copy for each sample, since callers may change it. A mark says that none has yet."""
+    if torch.compiler.is_compiling():
+        return table.repeat(samples, 1, 1)
+    with torch.inference_mode(False):  # Or it would have no version.
+        table = table.repeat(samples, 1, 1)
+    setattr(table, _VERSION_WHEN_ALIKE, table._version)
+    return table
+
+
+def _once_for_all_samples(table: Tensor) -> Tensor:
+    if torch.compiler.is_compiling() or not hasattr(table, _VERSION_WHEN_ALIKE):
+        return table
+    is_alike = not table.is_inference() and getattr(table, _VERSION_WHEN_ALIKE) == table._version
+    return table[:1].expand_as(table) if is_alike and not table.requires_grad else table
 
 
 REPLACEMENTS = (

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._admission import inference_only
 from .._fused.convolutions import Unbiased, convolve_unbiased, with_bias
 from .._fused.frames import NormAndSilu, repeat_ends
 from .._fused.images import (
@@ -15,8 +14,11 @@ from .._fused.images import (
     channels_last,
     channels_to_pixels,
     contiguous,
-    in_format_of,
     objection_to_video,
+)
+from .._fused.memory_format import (
+    channels_last_inside,
+    has_channels_last_weight,
 )
 from .._fused.norms import read_norm
 from .._fused.plain import is_ours
@@ -30,10 +32,10 @@ def _objection_to_call(_module: Any, hidden_states: Tensor, *_args: Any, **_kwar
     return objection_to_video(hidden_states)
 
 
-@inference_only(_objection_to_call)
+@channels_last_inside(_objection_to_call, lambda layer, _: has_channels_last_weight(layer.conv))
 def _causal_convolution(layer: Any, hidden_states: Tensor) -> Tensor:
     padded = repeat_ends(hidden_states, *_padding(layer))
-    return in_format_of(hidden_states, with_bias(*convolve_unbiased(layer.conv, padded)))
+    return with_bias(*convolve_unbiased(layer.conv, padded))
 
 
 def _padding(layer: Any) -> tuple[int, int]:
@@ -79,7 +81,9 @@ def _objection_to_resnet_call(
     return objection_to_video(inputs)
 
 
-@inference_only(_objection_to_resnet_call)
+@channels_last_inside(
+    _objection_to_resnet_call, lambda block, _: has_channels_last_weight(block.conv2.conv)
+)
 def _resnet(
     block: Any, inputs: Tensor, temb: Tensor | None = None, generator: Any = None
 ) -> Tensor:
@@ -103,9 +107,7 @@ def _resnet(
         skip = block.norm3(skip.movedim(1, -1)).movedim(-1, 1)
     if block.conv_shortcut is not None:
         skip = block.conv_shortcut(skip)
-    hidden = add_skip(block, skip, hidden, bias)
-    del skip
-    return in_format_of(inputs, hidden)
+    return add_skip(block, skip, hidden, bias)
 
 
 def _add_noise(video: Tensor, strength: Tensor | None, generator: Any) -> Tensor:
@@ -116,7 +118,7 @@ def _add_noise(video: Tensor, strength: Tensor | None, generator: Any) -> Tensor
     return video + (noise[..., None] * strength.flatten()).movedim(-1, 0)[None, :, None]
 
 
-@inference_only(_objection_to_call)
+@channels_last_inside(_objection_to_call, None)
 def _upsampler(layer: Any, hidden_states: Tensor) -> Tensor:
     video = channels_last(hidden_states)
     hidden = channels_to_pixels(layer.conv(video), layer.stride)
@@ -125,10 +127,10 @@ def _upsampler(layer: Any, hidden_states: Tensor) -> Tensor:
         skip = channels_to_pixels(video, layer.stride).movedim(1, -1)
         hidden = hidden.movedim(1, -1).unflatten(-1, (repeats, -1)) + skip[..., None, :]
         hidden = hidden.flatten(-2).movedim(-1, 1)
-    return in_format_of(hidden_states, hidden[:, :, layer.stride[0] - 1 :])
+    return hidden[:, :, layer.stride[0] - 1 :]
 
 
-@inference_only(_objection_to_call)
+@channels_last_inside(_objection_to_call, lambda *_: False)
 def _encoder(encoder: Any, hidden_states: Tensor) -> Tensor:
     batch, channels, frames, height, width = hidden_states.shape
     side, depth = encoder.patch_size, encoder.patch_size_t
@@ -149,7 +151,7 @@ def _encoder(encoder: Any, hidden_states: Tensor) -> Tensor:
     return torch.cat([hidden, hidden[:, -1:].repeat(1, hidden.shape[1] - 2, 1, 1, 1)], dim=1)
 
 
-@inference_only(_objection_to_call)
+@channels_last_inside(_objection_to_call, lambda *_: False)
 def _decoder(decoder: Any, hidden_states: Tensor, temb: Any = None) -> Tensor:
     hidden = decoder.conv_in(channels_last(hidden_states))
     if decoder.timestep_scale_multiplier is not None:

@@ -5,10 +5,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._admission import inference_only
 from .._fused.convolutions import convolve, convolve_unbiased
 from .._fused.image_norms import group_norm_and_activation
-from .._fused.images import add_skip, channels_last, double_size, in_format_of
+from .._fused.images import add_skip, channels_last, double_size
+from .._fused.memory_format import (
+    channels_last_inside,
+    like_convolution,
+)
 from .._replacement import Replacement
 
 
@@ -45,7 +48,9 @@ def _objection_to_resnet_call(
     return objection_to_images(input_tensor, *args, **kwargs)
 
 
-@inference_only(_objection_to_resnet_call)
+@channels_last_inside(
+    _objection_to_resnet_call, lambda block, x: like_convolution(block.conv_shortcut, x)
+)
 def _resnet(block: Any, input_tensor: Tensor, temb: Tensor | None) -> Tensor:
     skip, activation = channels_last(input_tensor), block.nonlinearity
     hidden = group_norm_and_activation(block.norm1, activation, skip)
@@ -58,9 +63,7 @@ def _resnet(block: Any, input_tensor: Tensor, temb: Tensor | None) -> Tensor:
         skip = convolve(block.conv_shortcut, skip)
     hidden = add_skip(block, skip, hidden, bias)
     del skip
-    if block.output_scale_factor != 1:
-        hidden = hidden / block.output_scale_factor
-    return in_format_of(input_tensor, hidden)
+    return hidden if block.output_scale_factor == 1 else hidden / block.output_scale_factor
 
 
 def _objection_to_upsampler(layer: Any) -> str:
@@ -75,13 +78,19 @@ def _objection_to_resampling(layer: Any, images: Tensor, *args: Any, **kwargs: A
     return "" if images.shape[1] == layer.channels else "the input has other channels than it takes"
 
 
+def _convolution_of(upsampler: Any) -> Any:
+    return upsampler.conv if upsampler.name == "conv" else upsampler.Conv2d_0
+
+
 def _objection_to_upsampler_call(
     layer: Any, hidden_states: Tensor, output_size: Any = None, *args: Any, **kwargs: Any
 ) -> str:
     return _objection_to_resampling(layer, hidden_states, *args, **kwargs)
 
 
-@inference_only(_objection_to_upsampler_call)
+@channels_last_inside(
+    _objection_to_upsampler_call, lambda layer, x: like_convolution(_convolution_of(layer), x)
+)
 def _upsampler(layer: Any, hidden_states: Tensor, output_size: Any = None) -> Tensor:
     height, width = hidden_states.shape[2:]
     if output_size is None or tuple(output_size) == (2 * height, 2 * width):
@@ -89,9 +98,7 @@ def _upsampler(layer: Any, hidden_states: Tensor, output_size: Any = None) -> Te
     else:
         # torch's channels-last kernel takes fewer than 2^31 elements.
         hidden = nn.functional.interpolate(hidden_states.contiguous(), size=output_size)
-    if layer.use_conv:
-        hidden = convolve(layer.conv if layer.name == "conv" else layer.Conv2d_0, hidden)
-    return in_format_of(hidden_states, hidden)
+    return convolve(_convolution_of(layer), hidden) if layer.use_conv else hidden
 
 
 def _objection_to_downsampler(layer: Any) -> str:
@@ -104,12 +111,14 @@ def _objection_to_downsampler_call(
     return _objection_to_resampling(layer, hidden_states, *args, **kwargs)
 
 
-@inference_only(_objection_to_downsampler_call)
+@channels_last_inside(
+    _objection_to_downsampler_call, lambda layer, x: like_convolution(layer.conv, x)
+)
 def _downsampler(layer: Any, hidden_states: Tensor) -> Tensor:
     hidden = channels_last(hidden_states)
     if layer.padding == 0:
         hidden = nn.functional.pad(hidden, (0, 1, 0, 1))
-    return in_format_of(hidden_states, convolve(layer.conv, hidden))
+    return convolve(layer.conv, hidden)
 
 
 REPLACEMENTS = (

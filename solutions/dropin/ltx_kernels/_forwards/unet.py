@@ -9,6 +9,10 @@ from .._fused.images import (
     channels_last,
     join_channels,
 )
+from .._fused.memory_format import (
+    channels_last_inside,
+    has_channels_last_weight,
+)
 from .._replacement import Replacement
 from .resnet import objection_to_blocks, objection_to_images
 
@@ -24,14 +28,15 @@ _KNOWN_BLOCKS = (
 
 
 def _objection_to_unet(unet: Any) -> str:
-    if unet.conv_norm_out is None:
-        return "it has no last GroupNorm, which would make its result contiguous"
     return objection_to_blocks([*unet.down_blocks, unet.mid_block, *unet.up_blocks], _KNOWN_BLOCKS)
 
 
-@inference_only(lambda unet, sample, *args, **kwargs: objection_to_images(sample))
+@channels_last_inside(
+    lambda unet, sample, *args, **kwargs: objection_to_images(sample),
+    lambda unet, _: has_channels_last_weight(unet.conv_out),
+)
 def _unet(unet: Any, sample: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Every layer keeps the format that it is given, up to the last GroupNorm."""
+    """Every layer keeps the format that it is given."""
     return type(unet).forward(unet, channels_last(sample), *args, **kwargs)
 
 

@@ -5,15 +5,19 @@ from typing import Any
 
 from torch import Tensor
 
-from .._admission import guarded_by, inference_only
+from .._admission import guarded_by
 from .._fused.convolutions import convolve, convolve_unbiased
 from .._fused.image_norms import group_norm_and_activation
 from .._fused.images import (
     add_skip,
     channels_last,
-    in_format_of,
     to_images,
     to_tokens,
+)
+from .._fused.memory_format import (
+    channels_last_inside,
+    has_channels_last_weight,
+    scope,
 )
 from .._fused.plain import is_ours
 from .._fused.stream import gated_add, gated_add_and_norm, modulated_norm
@@ -125,7 +129,9 @@ def _objection_to_transformer_call(
     return objection_to_images(hidden_states) or _objection_to_options(cross_attention_kwargs)
 
 
-@inference_only(_objection_to_transformer_call)
+@channels_last_inside(
+    _objection_to_transformer_call, lambda model, _: has_channels_last_weight(model.proj_out)
+)
 def _transformer(
     model: Any,
     hidden_states: Tensor,
@@ -147,13 +153,45 @@ def _transformer(
     else:
         hidden = to_tokens(convolve(model.proj_in, hidden))
 
-    # A block that nothing watches leaves its last add to the next block's first norm.
+    with scope(is_open=False):
+        hidden = _blocks(
+            model,
+            hidden,
+            mask,
+            encoder_hidden_states,
+            context_mask,
+            timestep,
+            cross_attention_kwargs,
+            class_labels,
+        )
+
+    if model.use_linear_projection:
+        hidden, bias = to_images(model.proj_out(hidden), skip), None
+    else:
+        hidden, bias = convolve_unbiased(model.proj_out, to_images(hidden, skip))
+    output = add_skip(model, skip, hidden, bias)
+    if return_dict:
+        return sys.modules[_TRANSFORMER].Transformer2DModelOutput(sample=output)
+    return (output,)
+
+
+def _blocks(
+    model: Any,
+    hidden: Tensor,
+    mask: Tensor | None,
+    context: Any,
+    context_mask: Tensor | None,
+    timestep: Any,
+    cross_attention_kwargs: dict[str, Any] | None,
+    class_labels: Any,
+) -> Tensor:
+    """A block that nothing watches leaves its last add to the next block's first norm."""
     branch = None
     for block in model.transformer_blocks:
         if _can_run_between_adds(block, hidden):
             options = cross_attention_kwargs or {}
             hidden, branch = _block_between_adds(
-                block, hidden, branch, mask, encoder_hidden_states, context_mask, options
+                block, hidden, branch, mask, context, context_mask, options
             )
             continue
         if branch is not None:
@@ -161,23 +199,13 @@ def _transformer(
         hidden = block(
             hidden,
             attention_mask=mask,
-            encoder_hidden_states=encoder_hidden_states,
+            encoder_hidden_states=context,
             encoder_attention_mask=context_mask,
             timestep=timestep,
             cross_attention_kwargs=cross_attention_kwargs,
             class_labels=class_labels,
         )
-    if branch is not None:
-        hidden, branch = gated_add(model, hidden, branch, None), None
-
-    if model.use_linear_projection:
-        hidden, bias = to_images(model.proj_out(hidden), skip), None
-    else:
-        hidden, bias = convolve_unbiased(model.proj_out, to_images(hidden, skip))
-    output = in_format_of(hidden_states, add_skip(model, skip, hidden, bias))
-    if return_dict:
-        return sys.modules[_TRANSFORMER].Transformer2DModelOutput(sample=output)
-    return (output,)
+    return hidden if branch is None else gated_add(model, hidden, branch, None)
 
 
 def _as_bias(mask: Tensor | None, model: Tensor) -> Tensor | None:

@@ -17,10 +17,13 @@ from .._fused.images import (
     add_skip,
     channels_last,
     channels_to_pixels,
-    contiguous,
     double_size,
-    in_format_of,
     objection_to_video,
+)
+from .._fused.memory_format import (
+    channels_last_inside,
+    counts_as_channels_last,
+    like_convolution,
 )
 from .._fused.plain import is_ours, is_plain, objection_to_operands
 from .._group_norm import channel_rmsnorm
@@ -54,7 +57,8 @@ def _objection_to_norm_call(norm: Any, x: Tensor) -> str:
 
 @inference_only(_objection_to_norm_call)
 def _norm(norm: Any, x: Tensor) -> Tensor:
-    return channel_rmsnorm(x, norm.gamma, _NORMALIZE_EPS, clamp=True)
+    # The stock result lies as its input does, which may be frame by frame.
+    return channel_rmsnorm(x, norm.gamma, _NORMALIZE_EPS, clamp=True, out=torch.empty_like(x))
 
 
 def _objection_to_convolution(conv: Any) -> str:
@@ -66,9 +70,9 @@ def _objection_to_convolution_call(conv: Any, x: Tensor, cache_x: Tensor | None 
     return objection_to_video(x) or objection_to_operands(x, conv.weight, conv.bias)
 
 
-@inference_only(_objection_to_convolution_call)
+@channels_last_inside(_objection_to_convolution_call, like_convolution)
 def _causal_convolution(conv: Any, x: Tensor, cache_x: Tensor | None = None) -> Tensor:
-    return in_format_of(x, with_bias(*_convolve_padded(conv, _pad(conv, x, cache_x, None))))
+    return with_bias(*_convolve_padded(conv, _pad(conv, x, cache_x, None)))
 
 
 def _pad(conv: Any, video: Tensor, earlier: Tensor | None, norm: NormAndSilu | None) -> Tensor:
@@ -127,7 +131,7 @@ def _normalise(
     return (hidden if dropout is None else dropout(hidden)), False
 
 
-@inference_only(_objection_to_cache)
+@channels_last_inside(_objection_to_cache, lambda block, x: like_convolution(block.conv2, x))
 def _residual_block(block: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = None) -> Tensor:
     hidden, bias = channels_last(x), None
     skip = block.conv_shortcut(hidden)
@@ -147,10 +151,10 @@ def _residual_block(block: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any
             hidden, bias = _convolve_padded(conv, hidden)
         else:
             hidden, bias = conv(hidden) if feat_cache is None else conv(hidden, earlier), None
-    return in_format_of(x, add_skip(block, skip, hidden, bias))
+    return add_skip(block, skip, hidden, bias)
 
 
-@inference_only(_objection_to_cache)
+@channels_last_inside(_objection_to_cache, None)
 def _resample(layer: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = None) -> Tensor:
     video = channels_last(x)
     if layer.mode == "upsample3d" and feat_cache is not None:
@@ -161,7 +165,7 @@ def _resample(layer: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = Non
     if layer.mode == "downsample3d" and feat_cache is not None:
         video = _halve_frames(layer.time_conv, video, feat_cache, feat_idx[0])
         feat_idx[0] += 1
-    return in_format_of(x, video)
+    return video
 
 
 def _double_frames(conv: Any, video: Tensor, cache: list[Any], index: int) -> Tensor:
@@ -198,23 +202,26 @@ def _objection_to_upsampling(layer: Any) -> str:
     return "" if is_doubling else "it does not just double the pixels"
 
 
-@inference_only(lambda layer, x: "" if x.dim() == 4 else "the input is not [N, C, H, W]")
+@channels_last_inside(
+    lambda layer, x: "" if x.dim() == 4 else "the input is not [N, C, H, W]",
+    lambda _, x: counts_as_channels_last(x),
+)
 def _upsample(_layer: Any, x: Tensor) -> Tensor:
-    return in_format_of(x, double_size(x))
+    return double_size(x)
 
 
-@inference_only(lambda layer, x, first_chunk=False: objection_to_video(x))
+@channels_last_inside(lambda layer, x, first_chunk=False: objection_to_video(x), None)
 def _duplicate(layer: Any, x: Tensor, first_chunk: bool = False) -> Tensor:
     repeated = x.movedim(1, -1).repeat_interleave(layer.repeats, dim=-1).movedim(-1, 1)
     video = channels_to_pixels(repeated, (layer.factor_t, layer.factor_s, layer.factor_s))
     del repeated
-    return in_format_of(x, video[:, :, layer.factor_t - 1 :] if first_chunk else video)
+    return video[:, :, layer.factor_t - 1 :] if first_chunk else video
 
 
-@inference_only(lambda coder, x, *args, **kwargs: objection_to_video(x))
-def _encoder_or_decoder(coder: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+@channels_last_inside(lambda coder, x, *args, **kwargs: objection_to_video(x), lambda *_: False)
+def _encoder_or_decoder(coder: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Every layer keeps the format that it is given."""
-    return contiguous(type(coder).forward(coder, channels_last(x), *args, **kwargs))
+    return type(coder).forward(coder, channels_last(x), *args, **kwargs)
 
 
 REPLACEMENTS = (

@@ -50,6 +50,9 @@ def objection_to_keywords_besides(*names: str) -> Callable[..., str]:
 objection_to_extra_arguments = objection_to_keywords_besides(
     "encoder_hidden_states", "image_rotary_emb"
 )
+#: A model with an IP-Adapter hands these to every attention module. FLUX.1's and the
+#: UNets' drop them without a warning if their processor has no use for them.
+IP_ADAPTER_KEYWORDS = ("ip_adapter_masks", "ip_hidden_states")
 
 
 def attend(

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.backends import cuda
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._admission import NEEDS_GRADIENT
 from .._attention import HEAD_SIZES, attention
@@ -62,7 +63,7 @@ def _with_contiguous_gradient(output: Tensor) -> Tensor:
     """
     if not (output.requires_grad and torch.is_grad_enabled()) or is_transformed():
         return output
-    same: Tensor = _ContiguousGradient.apply(output)  # type: ignore[no-untyped-call]
+    same: Tensor = _ContiguousGradient.apply(output)
     return same
 
 
@@ -98,10 +99,9 @@ def _torch_may_use_any_backend() -> bool:
 
 
 def _is_default_in_torch() -> bool:
-    """Libraries put their own function in its place, and guidance intercepts it with a mode."""
+    """Libraries put their own function in its place."""
     return bool(
         nn.functional.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
-        and not torch._C._is_torch_function_mode_enabled()
         and _torch_may_use_any_backend()
     )
 
@@ -115,7 +115,7 @@ def _objection(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -
         return "the heads are fp32"
     if head_size not in HEAD_SIZES:
         return "the head size is not 64, 128 or 512"
-    if queries < LEAST_QUERIES:
+    if statically_known_true(queries < LEAST_QUERIES):  # As in `suits_kernel`.
         return "there are too few queries"
     if not key.shape == value.shape == (batch, key.shape[1], heads, head_size) or key.shape[1] == 0:
         return "the keys or values differ in shape from the queries, or there are none"

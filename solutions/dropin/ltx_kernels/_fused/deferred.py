@@ -13,8 +13,8 @@ from torch._C import _is_any_autocast_enabled
 
 from .. import _linear
 from .._admission import AUTOCAST
-from .._forward_chain import Forward
-from .._usage import ATTRIBUTE, admit
+from .._binding import USAGE, Forward
+from .._usage import admit
 from .linears import call_linear, linear_of_joined, run_linear, suits_kernel
 from .plain import is_ours, is_plain
 
@@ -93,7 +93,7 @@ def _in_front_of(deferring: Forward, forward: Forward) -> Forward:
 def call_deferring(module: Any, *args: Any, **kwargs: Any) -> Any:
     """Calls `module`, whose result may then be a Branch. A module compiled on its own is called."""
     if is_ours(module) and module._compiled_call_impl is None:
-        deferring = getattr(getattr(module, ATTRIBUTE).forward, "deferring", None)
+        deferring = getattr(module, USAGE).forward.deferring
         if deferring is not None:
             return deferring(module, *args, **kwargs)
     return module(*args, **kwargs)

@@ -1,8 +1,7 @@
 """The steps that move images and videos, `[N, C, ...]`: changes of format, joins and upsampling.
 
 cuDNN convolves channels-last tensors without transposing them, and the row kernels see each of
-their pixels as a row. A block works in that format, but returns its input's, because the code round
-it may `view` the result. Only a model that we know hands its blocks channels-last tensors.
+their pixels as a row. So our blocks work in that format. `memory_format.py` keeps it from others.
 """
 
 from collections.abc import Sequence
@@ -38,11 +37,6 @@ def contiguous(images: Tensor) -> Tensor:
     if images.dim() in (4, 5) and is_channels_last(images) and not objection_to_operands(images):
         return to_channels_first(images)
     return images.contiguous()
-
-
-def in_format_of(input: Tensor, result: Tensor) -> Tensor:
-    """A block's `result`, channels-last if its `input` was, and otherwise contiguous."""
-    return channels_last(result) if is_channels_last(input) else contiguous(result)
 
 
 def empty_channels_last(model: Tensor, *shape: int) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .. import _linear
 from .._activation import gelu
@@ -35,9 +36,14 @@ def is_plain_linear(linear: Any, input: Tensor, *, differentiable: bool = False)
 
 
 def suits_kernel(linear: Any, input: Tensor, tail: Tensor | None = None) -> bool:
-    """Whether our kernel can stand in for `linear` on `input` and `tail` joined, and is faster."""
+    """Whether our kernel can stand in for `linear` on `input` and `tail` joined, and is faster.
+
+    It is right at any size. So where torch.compile has made the rows dynamic, they count as many:
+    comparing them would become a guard, and each side of each threshold would need its own graph.
+    """
     rows = math.prod(input.shape[:-1])
-    if _FEW_ROWS < rows < LEAST_ROWS or input.dtype == torch.float32:
+    beyond_few = statically_known_true(rows > _FEW_ROWS)
+    if (beyond_few and statically_known_true(rows < LEAST_ROWS)) or input.dtype == torch.float32:
         return False
     if not is_plain_linear(linear, input) or objection_to_wgmma(input.device):
         return False
@@ -47,7 +53,7 @@ def suits_kernel(linear: Any, input: Tensor, tail: Tensor | None = None) -> bool
         return False
     columns, depth = linear.weight.shape
     return bool(
-        (rows <= _FEW_ROWS or rows * columns * depth >= LEAST_PRODUCTS)
+        not (beyond_few and statically_known_true(rows * columns * depth < LEAST_PRODUCTS))
         and columns % (2 * _VECTOR) == 0
         and depth % _VECTOR == input.shape[-1] % _VECTOR == 0
         and linear.weight.stride(1) == 1

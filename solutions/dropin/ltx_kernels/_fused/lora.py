@@ -70,7 +70,7 @@ def adapted_linears(layers: Sequence[Adapted], input: Tensor) -> list[Tensor]:
     downs = layers[0].down if len(layers) == 1 else torch.cat([layer.down for layer in layers])
     weights = [x for layer in layers for x in (layer.weight, layer.bias, layer.up.to(input.dtype))]
     scalings = [layer.scaling for layer in layers]
-    results = _Products.apply(  # type: ignore[no-untyped-call]
+    results = _Products.apply(
         input.reshape(-1, input.shape[-1]), downs.to(input.dtype), scalings, *weights
     )
     return [rows.view(*input.shape[:-1], rows.shape[-1]) for rows in results]

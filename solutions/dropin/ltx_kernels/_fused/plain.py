@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from .._admission import NEEDS_GRADIENT, PLAIN_TYPES, is_training, objection_to_input
-from .._usage import ATTRIBUTE
+from .._admission import NEEDS_GRADIENT, PLAIN_TYPES, is_dense, is_training, objection_to_input
+from .._binding import USAGE
 
 
 def only_runs(module: nn.Module, forward: object) -> bool:
@@ -53,7 +53,7 @@ def _is_from_torch(method: Any, torch_class: type[nn.Module]) -> bool:
 
 def is_ours(module: Any) -> bool:
     """Whether calling `module` would only run our forward. If so, `patch` has checked it."""
-    usage = getattr(module, ATTRIBUTE, None)
+    usage = getattr(module, USAGE, None)
     return (
         usage is not None
         and only_runs(module, usage.forward)
@@ -77,6 +77,8 @@ def objection_to_operands(
             continue
         if type(operand) not in PLAIN_TYPES:
             return "an operand is a tensor subclass"
+        if not is_dense(operand):
+            return "an operand is nested or sparse"
         if operand.device != device:
             return "an operand is on another device than the input"
         if operand.dtype != dtype and not (fp32 and operand.dtype == torch.float32):

@@ -23,6 +23,7 @@ from .._autograd import needs_gradient
 from .._usage import admit_step
 from .deferred import Branch, Deferred, call_deferring, resolve
 from .norms import read_norm
+from .observers import is_observed
 from .plain import objection_to_operands
 
 FP16_MAX = 65504
@@ -164,8 +165,11 @@ def clip_if_fp16(hidden: Tensor) -> Tensor:
     return hidden.clip(-FP16_MAX, FP16_MAX) if hidden.dtype == torch.float16 else hidden
 
 
-def join_tokens(first: Tensor, second: Tensor) -> Tensor:
-    """Returns `torch.cat([first, second], 1)`, as a view if they were cut from one tensor."""
+def join_tokens(first: Tensor, second: Tensor, *readers: nn.Module) -> Tensor:
+    """Returns `torch.cat([first, second], 1)`, as a view if they were cut from one tensor.
+
+    `readers` are the modules that will be given the result. A hook of theirs may overwrite it.
+    """
     if (
         not torch.compiler.is_compiling()
         and not needs_gradient(first, second)  # The view would pass none to `second`.
@@ -175,6 +179,7 @@ def join_tokens(first: Tensor, second: Tensor) -> Tensor:
         and (first.shape[0], *first.shape[2:]) == (second.shape[0], *second.shape[2:])
         and first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
         and first.storage_offset() + first.shape[1] * first.stride(1) == second.storage_offset()
+        and not any(map(is_observed, readers))
     ):
         shape = (first.shape[0], first.shape[1] + second.shape[1], *first.shape[2:])
         return first.as_strided(shape, first.stride())

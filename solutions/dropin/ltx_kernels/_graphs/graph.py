@@ -21,6 +21,7 @@ class Graph:
         forward: Callable[..., Any],
         call: Call,
         lasting: set[UntypedStorage],
+        is_random: bool,
     ) -> None:
         """Captures `forward(model, ...)`, which reads `lasting` besides its arguments."""
         inputs = [
@@ -31,7 +32,7 @@ class Graph:
         self._copy_in(call)
         args, kwargs = call.with_tensors(inputs)
         self._graph, self._output = recorder.capture(
-            lambda: forward(model, *args, **kwargs), call.device
+            lambda: forward(model, *args, **kwargs), call.device, is_random
         )
 
         weights = [*model.parameters(), *model.buffers()]

@@ -1,19 +1,17 @@
 """Puts a Replayer between a denoiser's hooks and its forward, and takes it out again."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import nn
 
-from .. import _forward_chain, _usage
-from .._forward_chain import Forward
+from .. import _forward_chain
+from .._binding import REPLAYER, disguised
 from . import timestep
 from .counts import GraphCounts
 from .recorder import Recorder
-from .replayer import Replayer
+from .replayer import Replayer, inner_forward
 
-ATTRIBUTE = "_ltx_kernels_graphs"
 DENOISERS = ("transformer", "transformer_2", "unet")
 
 
@@ -30,7 +28,7 @@ def install(pipe_or_model: object) -> tuple[dict[str, GraphCounts], dict[str, st
     counts, objections = {}, {}
     recorder = Recorder()
     for name, model in models.items():
-        if replayer := vars(model).get(ATTRIBUTE) or _install(model, recorder):
+        if replayer := vars(model).get(REPLAYER) or _install(model, recorder):
             replayer.forget()
             counts[name] = replayer.counts
         else:
@@ -40,29 +38,22 @@ def install(pipe_or_model: object) -> tuple[dict[str, GraphCounts], dict[str, st
 
 def remove(model: nn.Module) -> None:
     """Undoes `install` for one module, if it applies, and frees the graphs."""
-    if replayer := vars(model).pop(ATTRIBUTE, None):
+    if replayer := vars(model).pop(REPLAYER, None):
         replayer.forget()
-        _forward_chain.swap(model, replayer.outer, replayer.inner)
-        _forward_chain.remove(model, replayer.outer)
+        _forward_chain.swap(model, replayer.forward, inner_forward(model))
+        _forward_chain.remove(model, replayer.forward)
 
 
 def _install(model: nn.Module, recorder: Recorder) -> Replayer | None:
-    usage = vars(model).get(_usage.ATTRIBUTE)
-    inner = type(model).forward if usage is None else usage.forward
-    outer = _wrap(inner, type(model).forward)
-    if not _forward_chain.swap(model, inner, outer):
+    forward = disguised(_replaying, type(model).forward)
+    if not _forward_chain.swap(model, inner_forward(model), forward):
         return None
-    replayer = Replayer(inner, outer, timestep.position_in(model), recorder)
-    setattr(model, ATTRIBUTE, replayer)
+    replayer = Replayer(forward, timestep.position_in(model), recorder)
+    setattr(model, REPLAYER, replayer)
     return replayer
 
 
-def _wrap(inner: Forward, stock: Forward) -> Forward:
-    @functools.wraps(stock)
-    def forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or (replayer := vars(model).get(ATTRIBUTE)) is None:
-            return inner(model, *args, **kwargs)
-        return replayer(model, args, kwargs)
-
-    forward.__name__ = "forward"  # The name under which pickle finds the stock one.
-    return forward
+def _replaying(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() or (replayer := vars(model).get(REPLAYER)) is None:
+        return inner_forward(model)(model, *args, **kwargs)
+    return replayer(model, args, kwargs)

@@ -60,8 +60,13 @@ class Recorder:
         for event in self._last_turns.values():
             event.synchronize()
 
-    def capture(self, run: Callable[[], Output], device: torch.device) -> tuple[Any, Output]:
-        """A graph of `run`, which must have run before, and the output that `replay()` fills."""
+    def capture(
+        self, run: Callable[[], Output], device: torch.device, is_random: bool
+    ) -> tuple[Any, Output]:
+        """A graph of `run`, which must have run before, and the output that `replay()` fills.
+
+        `is_random` says whether it draws random numbers.
+        """
         pool = self._pools.get(device)
         # torch does not let a pool be used again once its last graph has gone.
         if pool is None or not pool.graphs or pool.captures == CAPTURES_PER_POOL:
@@ -76,9 +81,9 @@ class Recorder:
             _own_cublas_workspace(),
         ):
             try:
-                _begin(graph, pool.handle)
-                with _synchronising_raises():
-                    output = run()
+                with contextlib.nullcontext() if is_random else _spare_generator(device):
+                    _begin(graph, pool.handle)
+                output = run()
                 graph.capture_end()
             except BaseException as error:
                 if not _give_up(graph, pool, device):
@@ -121,16 +126,18 @@ def _give_up(graph: torch.cuda.CUDAGraph, pool: _Pool, device: torch.device) -> 
 
 
 @contextlib.contextmanager
-def _synchronising_raises() -> Iterator[None]:
-    """torch then objects to `.item()` and its like before CUDA does, and the capture survives."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # That the mode is a prototype.
-        torch.cuda.set_sync_debug_mode("error")
+def _spare_generator(device: torch.device) -> Iterator[None]:
+    """A capture takes over the state that the generator has at its start, until its end.
+
+    Given a spare one, it leaves other threads free to draw random numbers meanwhile.
+    """
+    generator = torch.cuda.default_generators[device.index]
+    state = generator.graphsafe_get_state()
+    generator.graphsafe_set_state(generator.clone_state())
     try:
         yield
     finally:
-        torch.cuda.set_sync_debug_mode(before)
+        generator.graphsafe_set_state(state)
 
 
 @contextlib.contextmanager

@@ -5,10 +5,11 @@ from types import MethodType
 import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
-from torch.utils._device import DeviceContext
 
-from .. import _usage
 from .._admission import PLAIN_TYPES
+from .._binding import USAGE, Forward
+from .._interception import has_function_mode
+from .._mirroring import own_function
 
 
 def objection_to_context() -> str:
@@ -19,15 +20,23 @@ def objection_to_context() -> str:
         return "autocast is on"
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return "there are hooks on all modules"
-    function_modes = torch.overrides._get_current_function_mode_stack()
     if (
         torch._C._len_torch_dispatch_stack()
-        or any(type(mode) is not DeviceContext for mode in function_modes)
+        or has_function_mode()
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state() is not None
     ):
         return "torch's operators are being traced or intercepted"
     return ""
+
+
+def objection_to_forward(model: nn.Module, installed: Forward) -> str:
+    """A step cache replaces the class's forward, and keeps its count where no snapshot looks."""
+    forward, library = type(model).forward, type(model).__module__.partition(".")[0]
+    is_replaced = forward is not vars(installed)["__wrapped__"] or (
+        library == "diffusers" and own_function(forward, library) is None
+    )
+    return "other code has replaced the forward of its class" if is_replaced else ""
 
 
 def objection_to_model(model: nn.Module, device: torch.device) -> str:
@@ -65,7 +74,7 @@ def _has_foreign_forward(module: nn.Module) -> bool:
     forward = vars(module).get("forward")
     if forward is None:
         return False
-    ours = getattr(vars(module).get(_usage.ATTRIBUTE), "forward", None)
+    ours = getattr(vars(module).get(USAGE), "forward", None)
     return not (
         isinstance(forward, MethodType) and forward.__func__ in (type(module).forward, ours)
     )

@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from .._forward_chain import Forward
+from .._binding import USAGE, Forward
 from . import NotCapturableError, timestep
 from .call import Call
 from .counts import GraphCounts
 from .graph import Graph
 from .recorder import Recorder
-from .refusals import objection_to_context, objection_to_model
+from .refusals import objection_to_context, objection_to_forward, objection_to_model
 from .rehearsal import Rehearsal
 from .snapshot import Snapshot
 
@@ -25,14 +25,19 @@ CHANGES_ITSELF = "the forward changes the model's attributes"
 Value = TypeVar("Value")
 
 
+def inner_forward(model: nn.Module) -> Forward:
+    """What would run without graphs. A step cache may replace the class's forward at any time."""
+    usage = getattr(model, USAGE, None)
+    forward: Forward = type(model).forward if usage is None else usage.forward
+    return forward
+
+
 class Replayer:
     """Kept on a model for as long as it is replayed."""
 
-    def __init__(
-        self, inner: Forward, outer: Forward, timestep_position: int | None, recorder: Recorder
-    ) -> None:
-        #: The forward that is captured, and the one that stands in its place and calls this.
-        self.inner, self.outer = inner, outer
+    def __init__(self, forward: Forward, timestep_position: int | None, recorder: Recorder) -> None:
+        #: The forward that is installed on the model, and calls this.
+        self.forward = forward
         self.counts = GraphCounts()
         self.recorder = recorder
         self._timestep_position = timestep_position
@@ -46,11 +51,7 @@ class Replayer:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Replayer":
         """A copied model is replayed too, from graphs of its own."""
-        return Replayer(self.inner, self.outer, self._timestep_position, type(self.recorder)())
-
-    def __reduce__(self) -> tuple[type[None], tuple[()]]:
-        """A pickled model loads as a stock one."""
-        return type(None), ()
+        return Replayer(self.forward, self._timestep_position, type(self.recorder)())
 
     def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self.recorder.lock:
@@ -58,7 +59,7 @@ class Replayer:
                 return self._serve(model, args, kwargs)
             except NotCapturableError as refusal:
                 self._count_uncaptured(str(refusal))
-        return self.inner(model, *args, **kwargs)
+        return inner_forward(model)(model, *args, **kwargs)
 
     def forget(self) -> None:
         """Frees the graphs, and gives failed captures another chance."""
@@ -90,6 +91,7 @@ class Replayer:
             self._invalidate()
 
         _refuse_if(self._failures.get(call.key, "") or objection_to_model(model, call.device))
+        _refuse_if(objection_to_forward(model, self.forward))
         # A first call loads kernels and fills caches, and its shape may never come again.
         sightings = self._sightings.pop(call.key, 0)
         if sightings < self._warm_up_calls:
@@ -108,10 +110,10 @@ class Replayer:
         return self._snapshot.is_current() and graph.caches_are_current(), output
 
     def _run_and_capture(self, model: nn.Module, call: Call) -> Any:
-        snapshot = self._snapshot = self._snapshot or Snapshot(model)
+        snapshot = self._snapshot = self._snapshot or Snapshot(model, self.forget)
         try:
             with Rehearsal(call.device) as rehearsal:
-                output = self.inner(model, *call.args, **call.kwargs)
+                output = inner_forward(model)(model, *call.args, **call.kwargs)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # If the fault is the model's own, the plain run shows it.
@@ -122,7 +124,9 @@ class Replayer:
         try:
             _refuse_if("" if snapshot.is_current() else CHANGES_ITSELF)
             lasting = rehearsal.lasting_memory(call.tensors, output)
-            graph = Graph(self.recorder, model, self.inner, call, lasting)
+            graph = Graph(
+                self.recorder, model, inner_forward(model), call, lasting, rehearsal.draws_on_device
+            )
             _refuse_if("" if snapshot.is_current() else CHANGES_ITSELF)
         except NotCapturableError as refusal:
             if not snapshot.is_current():

@@ -2,23 +2,31 @@
 
 LoRA scales, processors, FreeU and hooks are all attributes of modules, or entries of containers and
 helper objects that modules hold. So all of those are compared, and no feature needs to be named.
+So are the functions that their code may call: their classes', their files', and torch's.
 """
 
 import enum
+import functools
 import logging
 import math
+import sys
+import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain, compress
 from operator import is_not
-from types import FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from .._binding import REPLAYER, USAGE
+
 #: Counts and caches that change as the model runs. A diffusers hook also shows as a new forward.
-_BOOKKEEPING = frozenset(("_ltx_kernels", "_ltx_kernels_graphs", "_diffusers_hook"))
+_BOOKKEEPING = frozenset((USAGE, REPLAYER, "_diffusers_hook"))
 _OPAQUE = (Tensor, type, FunctionType, MethodType, ModuleType, enum.Enum, logging.Logger)
+_FUNCTIONS = (FunctionType, BuiltinFunctionType, functools.partial)
 _SCALARS = frozenset((type(None), bool, int, float, str))
 #: How many other objects may lie between a module and an attribute that is watched.
 _DEEPEST = 2
@@ -42,13 +50,17 @@ def _placement(tensor: Tensor) -> tuple[object, ...]:
 
 
 class Snapshot:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, on_death: Callable[[], None]) -> None:
+        """It holds the model's attributes, so it must be dropped `on_death` of the model."""
+        self._model = weakref.ref(model, lambda _: on_death())
         self._objects: list[object] = []
         self._dicts: list[dict[Any, Any]] = []
         self._collections: list[Any] = []
         self._empty: list[Any] = []  # Most are: a module has a dozen dicts for hooks.
         self._explore(model)
         self._classes = list(set(map(type, self._objects)))
+        self._functions = _functions_near(self._classes)
+        del self._objects[0]  # The model itself.
         self._lengths = self._read_lengths()
         self._values = [
             _Placement._make(_placement(x)) if isinstance(x, Tensor) else x
@@ -71,7 +83,8 @@ class Snapshot:
             chain.from_iterable(self._dicts),
             chain.from_iterable(map(dict.values, self._dicts)),
             chain.from_iterable(self._collections),
-            map(type, self._objects),
+            map(type, (self._model(), *self._objects)),
+            chain.from_iterable(map(space.get, names) for space, names in self._functions),
             (
                 getattr(kind, name, None)
                 for kind in self._classes
@@ -100,6 +113,17 @@ class Snapshot:
                     self._objects.append(value)
                     children = [vars(value)]
             waiting.extend((child, depth) for child in children if type(child) not in _SCALARS)
+
+
+def _functions_near(classes: list[type]) -> list[tuple[Mapping[str, Any], list[str]]]:
+    """Namespaces, each with the names of its functions. Its other entries change as torch runs."""
+    bases = {base for kind in classes for base in kind.__mro__} - {nn.Module, object}
+    files = {sys.modules.get(base.__module__) for base in bases} - {None}
+    spaces = map(vars, (*bases, *files, torch, nn.functional))
+    return [
+        (space, [name for name, x in space.items() if isinstance(x, _FUNCTIONS)])
+        for space in spaces
+    ]
 
 
 def _is_same(old: Any, new: Any) -> bool:

@@ -1,0 +1,127 @@
+"""Keeps images channels-last within our convolutional forwards, and in stock's format outside.
+
+The outermost of those forwards opens a scope, provided that nothing observes the modules within it.
+Inside, results stay channels-last from block to block. The scope's own result leaves it in the
+format that the stock forward gives it, because the caller may `view` it.
+"""
+
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._prims_common import suggest_memory_format
+
+from .._admission import inference_only
+from .._binding import Forward
+from .images import channels_last, contiguous
+from .observers import OBSERVED, has_observers_within
+
+#: Takes a module and its input, and tells whether the stock forward's result is channels-last.
+StockFormat = Callable[[Any, Tensor], bool]
+
+
+class _Scope(threading.local):
+    is_open = False
+
+
+_scope = _Scope()
+# torch.compile cannot follow a thread's own variables. In a graph this one's changes cancel out.
+_traced_scope = SimpleNamespace(is_open=False)
+
+
+def _current_scope() -> Any:
+    return _traced_scope if torch.compiler.is_compiling() else _scope
+
+
+def is_in_scope() -> bool:
+    """Whether only our forwards, and stock code that takes any format, will see a result."""
+    return bool(_current_scope().is_open)
+
+
+@contextlib.contextmanager
+def scope(*, is_open: bool) -> Iterator[None]:
+    """Opens a scope, or suspends one while code runs that `has_observers_within` passes over."""
+    current = _current_scope()
+    was_open, current.is_open = current.is_open, is_open
+    try:
+        yield
+    finally:
+        current.is_open = was_open
+
+
+def objection_to_observers(module: nn.Module) -> str:
+    """Why `module` must not hand channels-last tensors to the modules within it, or ""."""
+    return OBSERVED if not is_in_scope() and has_observers_within(module) else ""
+
+
+def channels_last_inside(
+    objection_to_call: Callable[..., str], stock_format: StockFormat | None
+) -> Callable[[Forward], Forward]:
+    """Like `inference_only`, for a forward that makes its images or videos channels-last.
+
+    Without a `stock_format` the stock layout is a rarer one, so the forward runs only in a scope.
+    """
+
+    def objection(module: nn.Module, /, *args: Any, **kwargs: Any) -> str:
+        if stock_format is None and not is_in_scope():
+            return "its caller must get the stock memory format"
+        return objection_to_call(module, *args, **kwargs) or objection_to_observers(module)
+
+    def decorate(ours: Forward) -> Forward:
+        input_name = list(inspect.signature(ours).parameters)[1]
+
+        @functools.wraps(ours)
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if stock_format is None or is_in_scope():
+                return ours(module, *args, **kwargs)
+            with scope(is_open=True):
+                result = ours(module, *args, **kwargs)
+            is_last = stock_format(module, args[0] if args else kwargs[input_name])
+            return _converted(result, channels_last if is_last else contiguous)
+
+        return inference_only(objection)(forward)
+
+    return decorate
+
+
+def _converted(result: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(result, Tensor):
+        return convert(result)
+    if isinstance(result, tuple):
+        return (convert(result[0]), *result[1:])
+    return type(result)(sample=convert(result.sample))
+
+
+def counts_as_channels_last(tensor: Tensor) -> bool:
+    """torch's own test, by which a convolution's input or weight makes its result channels-last."""
+    return suggest_memory_format(tensor) != torch.contiguous_format
+
+
+def has_channels_last_weight(layer: Any) -> bool:
+    """Likewise for a convolution or its wrapper. `layer` may be None."""
+    weight = getattr(layer, "weight", None)
+    return isinstance(weight, Tensor) and counts_as_channels_last(weight)
+
+
+def like_convolution(layer: Any, input: Tensor) -> bool:
+    """The StockFormat of a convolution."""
+    return counts_as_channels_last(input) or has_channels_last_weight(layer)
+
+
+_group_norm_keeps: dict[torch.device, bool] = {}
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def group_norm_keeps_channels_last(device: torch.device) -> bool:
+    """It depends on the device and on the release of torch, so this tries it once."""
+    if device not in _group_norm_keeps:
+        with torch._C._DisableTorchDispatch():
+            images = torch.zeros(1, 2, 2, 8, device=device).movedim(-1, 1)
+            _group_norm_keeps[device] = not torch.group_norm(images, 1).is_contiguous()
+    return _group_norm_keeps[device]
