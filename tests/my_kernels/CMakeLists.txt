@@ -29,6 +29,13 @@ function(add_my_kernel name)
   file(WRITE "${WORKBOOK_STEPS_DIR}/${id}.flags" "${lines}\n")
 endfunction()
 
+if(WORKBOOK_DROPIN)
+  get_target_property(torch_headers ltx_kernels_torch INTERFACE_INCLUDE_DIRECTORIES)
+  add_library(my_kernels_value_error OBJECT value_error.cpp)
+  target_include_directories(my_kernels_value_error SYSTEM PRIVATE ${torch_headers})
+  target_link_libraries(my_kernels_value_error PUBLIC "${torch_headers}/../lib/libc10.so")
+endif()
+
 function(add_my_operator name)
   set(id my_kernels_${name})
   add_library(binding_${id} OBJECT "${home}/${name}/operator.cpp")
@@ -40,6 +47,7 @@ function(add_my_operator name)
     add_torch_module(operator_${device}_${id} ${device}
       $<TARGET_OBJECTS:binding_${id}> $<TARGET_OBJECTS:exercise_${id}>
       "$<FILTER:${objects},INCLUDE,/(checks|operand|overlap|row_order)[.]cpp[^/]*$>")
+    target_link_libraries(operator_${device}_${id} PRIVATE my_kernels_value_error)
     set_target_properties(operator_${device}_${id} PROPERTIES PREFIX "" OUTPUT_NAME ${name}
       LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/my_kernels/${device}")
   endforeach()

@@ -1,11 +1,10 @@
 /**
  * @file
- * @brief The argument checks that operators share. Each throws `std::invalid_argument`.
+ * @brief The argument checks that operators share. Each throws what Python sees as a ValueError.
  */
 #pragma once
 
 #include <sstream>
-#include <stdexcept>
 #include <string>
 
 #include "operand.h"
@@ -17,7 +16,7 @@ template <typename... Parts>
 [[noreturn]] void reject(const Parts&... parts) {
   std::ostringstream message;
   ((message << "ltx_kernels: ") << ... << parts);
-  throw std::invalid_argument(message.str());
+  throw_value_error(message.str());
 }
 
 /// The shape of @p operand, for a message.

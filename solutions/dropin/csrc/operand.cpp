@@ -19,8 +19,7 @@ using workbook::DType;
 ScalarType type_of(const char* name, const Tensor& tensor) {
   // The dispatcher turns None into an undefined tensor, even where the schema needs a real one.
   if (!tensor.defined()) {
-    throw std::invalid_argument(std::string("ltx_kernels: ") + name +
-                                " must be a tensor, not None");
+    throw_value_error(std::string("ltx_kernels: ") + name + " must be a tensor, not None");
   }
   return tensor.scalar_type();
 }
@@ -28,8 +27,8 @@ ScalarType type_of(const char* name, const Tensor& tensor) {
 void require_type(const char* name, const Tensor& tensor, ScalarType wanted, const char* spelling) {
   const ScalarType type = type_of(name, tensor);
   if (type == wanted) return;
-  throw std::invalid_argument(std::string("ltx_kernels: the dtype of ") + name + " must be " +
-                              spelling + ", but it is " + toString(type));
+  throw_value_error(std::string("ltx_kernels: the dtype of ") + name + " must be " + spelling +
+                    ", but it is " + toString(type));
 }
 
 DType dtype_of(const char* name, const Tensor& tensor) {
@@ -37,8 +36,8 @@ DType dtype_of(const char* name, const Tensor& tensor) {
   if (type == ScalarType::BFloat16) return DType::kBFloat16;
   if (type == ScalarType::Half) return DType::kFloat16;
   if (type == ScalarType::Float) return DType::kFloat32;
-  throw std::invalid_argument(std::string("ltx_kernels: the dtype of ") + name +
-                              " must be bf16, fp16 or fp32, but it is " + toString(type));
+  throw_value_error(std::string("ltx_kernels: the dtype of ") + name +
+                    " must be bf16, fp16 or fp32, but it is " + toString(type));
 }
 
 std::int32_t torch_code_of(DType dtype) {
@@ -75,6 +74,10 @@ Operand allocate(const char* name, const Device& device, DType dtype,
 }
 
 }  // namespace
+
+[[gnu::weak]] void throw_value_error(const std::string& message) {
+  throw std::invalid_argument(message);
+}
 
 Operand::Operand(const char* name, Tensor source, Access access)
     : Operand(name, std::move(source), dtype_of(name, source), access) {}

@@ -17,6 +17,9 @@ namespace ltx_kernels {
 
 using torch::stable::Tensor;
 
+/// Throws `std::invalid_argument`, unless the library is linked with another definition.
+[[noreturn]] void throw_value_error(const std::string& message);
+
 /// Where a tensor lives.
 struct Device {
   std::string_view type;  ///< As torch spells it: `cuda` or `cpu`.
