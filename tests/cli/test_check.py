@@ -11,6 +11,14 @@ import pytest
 from workbook_cli import WorkbookError, gpu, main
 
 LAUNCHER = "  const std::int64_t count = args.rows * args.width;\n"
+# In one text, which is compiled once.
+MISTAKES = """
+  const char mistake = *std::getenv("MISTAKE");
+  if (mistake == 'c') *static_cast<volatile int*>(nullptr) = 1;
+  if (mistake == 'e') std::exit(0);
+  if (mistake == 'p') for (;;) printf("%4000d", 0);
+  if (mistake == 's') for (volatile int spin = 1; spin;) {}
+"""
 
 
 def status_of(checkout, chapter, step):
@@ -81,28 +89,39 @@ def test_a_missing_file_is_named_and_can_be_restored(checkout):
     assert "never written" in checkout.check(1, 1, status=1)
 
 
+def check_launcher(checkout, mistake):
+    checkout.hand_in(1, 1, (LAUNCHER, MISTAKES + LAUNCHER))
+    return checkout.check(1, 1, status=1, env=os.environ | {"MISTAKE": mistake})
+
+
 @pytest.mark.parametrize(
-    ("statement", "verdict"),
+    ("mistake", "verdict"),
     [
-        ("*static_cast<volatile int*>(nullptr) = 1;", "crash: "),
-        ("std::exit(0);", "ended early: "),
-        ("void elsewhere(); elsewhere();", "cannot load: "),
+        ("crash", "crash: "),
+        ("exit", "ended early: "),
+        ("print", "too much output: the step printed more than 64 MiB"),
     ],
 )
-def test_a_launcher_that_never_returns_is_reported(checkout, statement, verdict):
-    checkout.hand_in(1, 1, (LAUNCHER, f"{statement}\n{LAUNCHER}"))
-    assert verdict in checkout.check(1, 1, status=1)
+def test_a_launcher_that_never_returns_is_reported(checkout, mistake, verdict):
+    output = check_launcher(checkout, mistake)
+    assert verdict in output
+    assert len(output) < 10_000
+    checkout.check(1, 1, "--solution")
+
+
+def test_a_function_that_is_never_defined_is_reported(checkout):
+    checkout.hand_in(1, 1, (LAUNCHER, f"void elsewhere(); elsewhere();\n{LAUNCHER}"))
+    assert "cannot load: " in checkout.check(1, 1, status=1)
     checkout.check(1, 1, "--solution")
 
 
 def test_a_launcher_that_spins_is_reported(checkout):
     checkout.check(1, 1, "--solution")
-    checkout.hand_in(1, 1, (LAUNCHER, f"for (volatile int spin = 1; spin;) {{}}\n{LAUNCHER}"))
     flags = checkout.root / ".build/default/steps/01_first_kernel_1_one_block.flags"
     usual = flags.read_text()
     flags.write_text(f"{usual}--timeout=1\n")  # Instead of 20 seconds.
     try:
-        assert "hang: " in checkout.check(1, 1, status=1)
+        assert "hang: " in check_launcher(checkout, "spin")
     finally:
         flags.write_text(usual)
     checkout.check(1, 1, "--solution")

@@ -16,7 +16,7 @@ import venv
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from workbook_cli import WorkbookError
+from workbook_cli import WorkbookError, storage
 from workbook_cli.paths import BUILD_ROOT, ROOT, relative
 
 ENVIRONMENT = BUILD_ROOT / f"python{sys.version_info.major}.{sys.version_info.minor}"
@@ -85,10 +85,15 @@ def _join_environment() -> bool:
 def _enter_environment() -> None:
     if _join_environment():
         return
-    programs = ENVIRONMENT / "bin"
-    python = programs / "python"
+    python = ENVIRONMENT / "bin" / "python"
+    with storage.locked(BUILD_ROOT):  # Two first commands may start at once.
+        _make_environment(python)
+    os.execv(python, [str(python), str(ROOT / "workbook"), *sys.argv[1:]])
+
+
+def _make_environment(python: Path) -> None:
     if not python.exists():
-        for dangling in programs.glob("python*"):
+        for dangling in python.parent.glob("python*"):
             dangling.unlink()
         venv.create(ENVIRONMENT, symlinks=True)
     outer = site.getsitepackages()
@@ -100,4 +105,3 @@ def _enter_environment() -> None:
     text = "".join(f"import site; site.addsitedir({folder!a})\n" for folder in outer).encode()
     if not link.exists() or link.read_bytes() != text:
         link.write_bytes(text)
-    os.execv(python, [str(python), str(ROOT / "workbook"), *sys.argv[1:]])

@@ -23,9 +23,26 @@ COMPILER_ADVICE = {
     "--expt-relaxed-constexpr": "a kernel calls std::min or the like. Use CUDA's min(a, b).",
     ".ptx, line": "a mistake in an asm string. Each PTX instruction ends in a semicolon.",
 }
+# Indented lines quote the source, and count for neither of these.
+SOURCE_ERROR = re.compile(
+    r"^\S.*(\(\d+\)|:\d+): (\w+ )?error|^ptxas.* (error|fatal)|undefined ref|multiple definition",
+    re.MULTILINE | re.IGNORECASE,
+)
+SYSTEM_ERROR = re.compile(
+    r"^(?=\S).*(No space left on device|Disk quota exceeded|File too large|File size limit"
+    r"|Read-only file system|Permission denied|Input/output error|Too many open files"
+    r"|error: (error |when |while )+writing|(open|write) output file|could not be opened"
+    r"|out of memory|allocate memory|Memory allocation failure|died due to signal"
+    r"|signal terminated program|internal compiler error)",
+    re.MULTILINE | re.IGNORECASE,
+)
 SETTINGS = BUILD / "workbook_settings.json"
 # `cmake --fresh` leaves this one, which would stop the build of a checkout that has been moved.
 GOOGLETEST_CACHE = BUILD / "_deps" / "gtest-subbuild" / "CMakeCache.txt"
+
+
+class BuildError(WorkbookError):
+    """Ninja has failed. The text holds the compilers' messages."""
 
 
 def cores() -> int:
@@ -38,11 +55,11 @@ def build(targets: Sequence[str], dropin: bool = False) -> None:
     with _lock():
         _configure(dropin)
         if (messages := _compile(targets)) is not None:
-            raise WorkbookError(f"the build failed:\n{messages}")
+            raise BuildError(f"the build failed:\n{messages}")
 
 
 def build_exercise(step: Step, device: gpu.Device) -> str | None:
-    """Compiles the learner's file. Returns the compiler's messages if that fails."""
+    """Compiles the learner's file. Returns the compiler's messages if the file is at fault."""
     if not step.exercise.is_file():
         return f"The file is missing. `./workbook reset {step.arguments}` restores it."
     if step.exercise.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -54,10 +71,17 @@ def build_exercise(step: Step, device: gpu.Device) -> str | None:
         write_if_changed(STEPS / f"exercise_{step.id}.stamp", progress.fingerprint(step))
         # A kernel's module serves both devices. An operator's brings its CUDA runtime along.
         messages = _compile([f"exercise_{step.id}{f'_{device}' if step.uses_torch else ''}"])
+    if messages is not None and not blames_the_source(messages):
+        raise WorkbookError(f"{step.name} was not judged: the build tools failed.\n{messages}")
     for sign, advice in COMPILER_ADVICE.items():
         if messages and sign in messages:
             messages += f"\nLikely cause: {advice}"
     return messages
+
+
+def blames_the_source(messages: str) -> bool:
+    """Whether a compilation failed for its source, and not for a full disk or a killed compiler."""
+    return bool(SOURCE_ERROR.search(messages)) and not SYSTEM_ERROR.search(messages)
 
 
 def write_if_changed(path: Path, text: str) -> None:
@@ -140,7 +164,8 @@ def _compile(targets: Sequence[str]) -> str | None:
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
-            env=os.environ | {"NINJA_STATUS": "[%f/%t] "},
+            # The patterns above are in English.
+            env=os.environ | {"NINJA_STATUS": "[%f/%t] ", "LANGUAGE": "C"},
         ) as ninja,
         status_console.status("Building") as status,
     ):

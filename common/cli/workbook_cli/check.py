@@ -1,6 +1,7 @@
 """`check`, `watch`, and the tour that `./workbook` gives with no command."""
 
 import importlib.util
+import re
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -24,7 +25,6 @@ from workbook_cli.manifest import Step
 from workbook_cli.paths import relative
 
 WATCH_INTERVAL_S = 0.3
-PRINTED_LINES = 30
 
 
 @dataclass(frozen=True)
@@ -116,6 +116,13 @@ def name_next_exercise() -> None:
     say(f"  check  ./workbook check {step.arguments}")
 
 
+def grade_quietly(step: Step, requested: Device | None) -> Grade:
+    """Grades the learner's file, and neither shows nor records the outcome."""
+    device, _ = gpu.choose_device(step, requested)
+    _build({step: device}, solution=False)
+    return _compile_and_run(step, device, Request())
+
+
 def _build(devices: Mapping[Step, Device], solution: bool) -> None:
     targets = {grader.grader_target(step, device) for step, device in devices.items()}
     if solution:  # The grader of a chapter that uses torch brings the solutions with it.
@@ -130,13 +137,16 @@ def _grade(step: Step, device: Device, request: Request) -> Grade:
     if request.solution:
         return _run(step, device, request)
     fingerprint = progress.fingerprint(step)
-    if (messages := build.build_exercise(step, device)) is not None:
-        grade = Grade(step, device, failure=f"does not compile:\n{messages}")
-    else:
-        grade = _run(step, device, request)
+    grade = _compile_and_run(step, device, request)
     if step.is_in_course:
-        progress.update(step, passed=fingerprint if grade.passed else None)
+        progress.record_verdict(step, fingerprint, grade.passed)
     return grade
+
+
+def _compile_and_run(step: Step, device: Device, request: Request) -> Grade:
+    if (messages := build.build_exercise(step, device)) is not None:
+        return Grade(step, device, failure=f"does not compile:\n{messages}")
+    return _run(step, device, request)
 
 
 def _run(step: Step, device: Device, request: Request) -> Grade:
@@ -169,8 +179,8 @@ def _sanitize(step: Step, module: str) -> str | None:
         wrapper = [str(sanitizer), f"--tool={tool}", "--error-exitcode=1"]
         grade = grader.run(step, "gpu", module, flags, wrapper)
         if not grade.passed:
-            findings = [line for line in grade.output.splitlines() if line.startswith("=====")]
-            return f"{tool}: compute-sanitizer objects.\n" + "\n".join(findings[:PRINTED_LINES])
+            findings = "\n".join(re.findall("^=====.*", grade.output, re.MULTILINE))
+            return f"{tool}: compute-sanitizer objects.\n{grader.excerpt(findings)}"
     say(f"{step.name}: compute-sanitizer's memcheck and racecheck are clean.")
     return None
 
@@ -188,12 +198,9 @@ def _time_step_before(first: Grade) -> Grade | None:
 
 
 def _show_printed(grade: Grade) -> None:
-    lines = grade.output.splitlines()
-    if lines:
+    if grade.output:
         say("\nThe step printed:", "bold")
-        say("\n".join(lines[:PRINTED_LINES]))
-    if len(lines) > PRINTED_LINES:
-        say(f"... and {len(lines) - PRINTED_LINES} more lines", "dim")
+        say(grader.excerpt(grade.output))
 
 
 def _show_failures(grades: Sequence[Grade], request: Request) -> None:

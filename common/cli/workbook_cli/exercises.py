@@ -74,8 +74,9 @@ def hint(step: Step) -> None:
     from rich.markdown import Markdown  # At the top, it would slow down every command.
 
     hints = hints_of(step)
-    opened = min(progress.hints_opened(step) + 1, len(hints))
-    progress.update(step, hints=opened)
+    with progress.transaction() as changes:
+        record = changes.record(step)
+        opened = record["hints"] = min(record.get("hints", 0) + 1, len(hints))
     for number, text in enumerate(hints[:opened], start=1):
         say(f"\n{step.name}, hint {number} of {len(hints)}", "bold")
         console.print(Markdown(text))
@@ -108,13 +109,14 @@ def solution(step: Step) -> None:
 
 def reset(steps: Sequence[Step]) -> None:
     """Restores skeletons. The learner's work is copied first."""
-    for step in steps:
-        if step.learner_text() == step.skeleton():
-            say(f"{relative(step.exercise)} is unchanged.")
-            continue
-        progress.update(step, passed=None, hints=0)
-        backup = progress.keep_copy(step)
-        kept = f" Your version is in {relative(backup)}." if backup else ""
-        step.exercise.parent.mkdir(exist_ok=True)
-        step.exercise.write_text(step.skeleton(), encoding="utf-8")
-        say(f"Restored {relative(step.exercise)}.{kept}")
+    messages = []
+    with progress.transaction() as changes:
+        for step in steps:
+            if step.learner_text() == step.skeleton():
+                messages.append(f"{relative(step.exercise)} is unchanged.")
+                continue
+            changes.record(step).update(passed=None, hints=0)
+            backup = changes.replace_exercise(step, step.skeleton())
+            kept = f" Your version is in {relative(backup)}." if backup else ""
+            messages.append(f"Restored {relative(step.exercise)}.{kept}")
+    say("\n".join(messages))

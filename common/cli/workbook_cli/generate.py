@@ -18,27 +18,26 @@ DOCUMENTS = ("README.md", "docs/**/*.md", "chapters/*/README.md")
 
 def generate(check_only: bool) -> bool:
     """Brings derived files up to date, or only tells whether they are."""
-    exercises = {
-        step.exercise: step.skeleton()
-        for step in manifest.all_steps()
-        if step.learner_text() != step.skeleton()
-    }
+    stale_steps = [step for step in manifest.all_steps() if step.learner_text() != step.skeleton()]
     if check_only:
-        stale = [*exercises, *_stale_documents()]
+        stale = [*(step.exercise for step in stale_steps), *_stale_documents()]
         for path in stale:
             say(f"{relative(path)} is out of date. Run ./workbook generate.")
         return not stale
-    for step in manifest.all_steps():
-        if step.exercise in exercises and (backup := progress.keep_copy(step)):
-            note(f"Kept the old {step.exercise.name} as {relative(backup)}")
-    _write(exercises)
+    with progress.transaction() as changes:
+        backups = {step: changes.replace_exercise(step, step.skeleton()) for step in stale_steps}
+    for step, backup in backups.items():
+        kept = f", and kept the old one as {relative(backup)}" if backup else ""
+        note(f"Wrote {relative(step.exercise)}{kept}")
     refresh_documents()
     return True
 
 
 def refresh_documents() -> None:
     """Fills the generated blocks of the lessons and the manual."""
-    _write(_stale_documents())
+    for path, text in _stale_documents().items():
+        path.write_text(text, encoding="utf-8")
+        note(f"Wrote {relative(path)}")
 
 
 def _stale_documents() -> dict[Path, str]:
@@ -58,10 +57,3 @@ def _fill(path: Path, text: str) -> str:
         return f"{block[1]}{blocks.KINDS[kind](*arguments)}\n"
 
     return BLOCK.sub(render, text)
-
-
-def _write(files: dict[Path, str]) -> None:
-    for path, text in files.items():
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(text, encoding="utf-8")
-        note(f"Wrote {relative(path)}")

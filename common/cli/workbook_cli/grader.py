@@ -5,23 +5,29 @@ The grader is a process of its own, so a step that crashes or hangs takes nothin
 
 import json
 import os
+import re
 import signal
-import subprocess
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from workbook_cli import WorkbookError, supervision
 from workbook_cli.gpu import Device
 from workbook_cli.manifest import Step
 from workbook_cli.paths import BUILD, ROOT, STEPS
 
 Event = dict[str, Any]
 
-# The grader times each launch itself. This is for a hang anywhere else.
-LONGEST_RUN_S = 600
+# No mistake in a step raises these. They come from a person, or from the system.
+OUTSIDE_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGQUIT, signal.SIGTERM)
+SHOWN_LINES = 30
+SHOWN_CHARACTERS = 6000
+
+
+class NoVerdictError(WorkbookError):
+    """The grader could not do its work, which says nothing about the step."""
 
 
 @dataclass
@@ -79,31 +85,15 @@ def run(
     environment: Mapping[str, str] | None = None,
 ) -> Grade:
     """Grades `module` as `step`. `wrapper` is a command, such as a profiler, to run it under."""
-    with tempfile.TemporaryDirectory() as folder:
-        report = Path(folder, "report.jsonl")
-        report.touch()
-        command = [
-            *wrapper,
-            *_command(step, device, module),
-            f"--report={report}",
-            *flags,
-        ]
-        try:
-            process = subprocess.run(
-                command,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env=_environment() | dict(environment or {}),
-                timeout=LONGEST_RUN_S,
-                check=False,
-            )
-            status, output = process.returncode, process.stdout.decode(errors="replace")
-        except subprocess.TimeoutExpired:
-            status, output = -signal.SIGALRM, ""
-        lines = report.read_text(errors="replace").splitlines()
-    events = [json.loads(line) for line in lines if line.endswith("}")]
-    grade = Grade(step, device, events=events, output=output)
-    if failure := _failure(grade, status):
+    outcome = supervision.run(
+        [*wrapper, *_command(step, device, module), *flags],
+        _environment() | dict(environment or {}),
+    )
+    events = [json.loads(line) for line in outcome.report.split("\n") if line.endswith("}")]
+    grade = Grade(step, device, events=events, output=outcome.output)
+    if cause := _why_no_verdict(grade, outcome.status):
+        raise NoVerdictError(f"{step.name} was not judged: {cause}")
+    if failure := _failure(grade, outcome.status):
         grade.failure = failure.replace(f"{ROOT}/", "")
     return grade
 
@@ -139,13 +129,31 @@ def _environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith("GTEST_")}
 
 
+def _why_no_verdict(grade: Grade, status: int) -> str | None:
+    if skipped := grade.last("skipped"):
+        return str(skipped["message"])
+    if reported := grade.all("failure"):
+        finding = str(reported[0]["message"]).partition("\n")[0]
+        if finding.startswith("cannot load: ") and "undefined symbol" not in finding:
+            return f"{finding}. Delete the folder .build/default, and run this again."
+        if grade.device == "gpu" and re.match("CUDA error: could not .*out of memory", finding):
+            return f"{finding}. Another program is using the GPU, or the step leaks its memory."
+        return None
+    if -status in OUTSIDE_SIGNALS:
+        return (
+            f"the grader was stopped from outside ({signal.strsignal(-status)}). The system does "
+            "that when memory runs out."
+        )
+    if status > 0 and not grade.events:
+        return f"the grader exited with status {status} before any case.\n{excerpt(grade.output)}"
+    return None
+
+
 def _failure(grade: Grade, status: int) -> str | None:
     if reported := grade.all("failure"):
         return str(reported[0]["message"])
-    if skipped := grade.last("skipped"):
-        return f"not run: {skipped['message']}"
-    if grade.last("finished"):
-        return None if status == 0 else f"failed:\n{grade.output}"
+    if grade.last("finished") and status != supervision.PRINTED_TOO_MUCH:
+        return None if status == 0 else f"failed:\n{excerpt(grade.output)}"
     trial = grade.last("trial")
     return describe_early_end(status, grade.output, trial["case"] if trial else None)
 
@@ -158,9 +166,23 @@ def describe_early_end(status: int, output: str, last_case: str | None) -> str:
             "hang: the step did not finish, and was stopped.\nLikely cause: a loop that never "
             f"ends, or a wait for something that never happens.{case}"
         )
+    if status == supervision.PRINTED_TOO_MUCH:
+        return (
+            f"too much output: the step printed more than {supervision.MOST_OUTPUT_BYTES >> 20} "
+            "MiB, and was stopped.\nLikely cause: a printf in a loop that never ends, or in every "
+            f"thread.{case}"
+        )
     if status < 0:
         return (
             f"crash: the process died ({signal.strsignal(-status)}).\nLikely cause: the launcher, "
             f"which runs on the CPU, follows a bad pointer or divides by zero.{case}"
         )
-    return f"ended early: the process exited with status {status}.\n{output}{case}"
+    return f"ended early: the process exited with status {status}.\n{excerpt(output)}{case}"
+
+
+def excerpt(output: str) -> str:
+    """The beginning of what a step printed, and how much follows."""
+    shown = "".join(output[:SHOWN_CHARACTERS].splitlines(keepends=True)[:SHOWN_LINES])
+    lines = output.count("\n", len(shown), -1) + 1
+    more = f"\n... and {lines:,} more lines" if len(shown) < len(output) else ""
+    return shown.removesuffix("\n") + more

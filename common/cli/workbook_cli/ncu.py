@@ -23,10 +23,13 @@ def measure(
         wrapper = [str(toolchain.require(toolchain.NCU)), "--metrics", ",".join(counters)]
         wrapper += ["--clock-control", "none", "--print-units", "base"]
         wrapper += ["--csv", "--log-file", str(log), "--force-overwrite"]
-        grade = grader.run(step, "gpu", module, [*flags, "--timeout=0"], wrapper, environment)
+        try:
+            grade = grader.run(step, "gpu", module, [*flags, "--timeout=0"], wrapper, environment)
+        except grader.NoVerdictError as error:
+            _raise_problems(log, str(error))
+            raise
+        _raise_problems(log, grade.failure or "")
         lines = log.read_text().splitlines()
-    if problems := [line for line in lines if line.startswith("==ERROR==")]:
-        raise WorkbookError("\n".join(["Nsight Compute failed:", *problems, grade.failure or ""]))
     if grade.failure:
         raise WorkbookError(f"{step.name} must be correct before it is profiled.\n{grade.failure}")
     launches: dict[str, dict[str, float]] = {}
@@ -35,3 +38,8 @@ def measure(
         if value != "n/a":
             launches.setdefault(row["ID"], {})[row["Metric Name"]] = float(value)
     return list(launches.values())
+
+
+def _raise_problems(log: Path, consequence: str) -> None:
+    if problems := [x for x in log.read_text().splitlines() if x.startswith("==ERROR==")]:
+        raise WorkbookError("\n".join(["Nsight Compute failed:", *problems, consequence]))
