@@ -8,16 +8,16 @@ import os
 import pickle
 import subprocess
 import sys
-import tempfile
 from array import array
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from lab.runs import Array
-from workbook_cli import grader
+from workbook_cli import grader, supervision
 from workbook_cli.gpu import Device
 from workbook_cli.manifest import Step
 from workbook_cli.paths import BUILD, ROOT
@@ -40,19 +40,20 @@ def run(
     with (
         os.fdopen(orders_end, "wb") as orders,
         os.fdopen(replies_end, "rb") as replies,
-        tempfile.TemporaryFile() as printed,
+        ThreadPoolExecutor(1) as reader,
     ):
         try:
             worker = subprocess.Popen(
                 [sys.executable, "-I", "-S", "-u", WORKER, *map(str, theirs)],
                 stdin=subprocess.DEVNULL,
-                stdout=printed,
-                stderr=printed,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
                 pass_fds=theirs,
             )
         finally:
             for end in theirs:
                 os.close(end)
+        printed = reader.submit(_read_printed, worker)
         try:
             suite = MODULES / f"{grader.cases_target(step)}.so"
             _send(orders, (str(MODULES / device), str(suite), list(flags), set(edited)))
@@ -61,13 +62,24 @@ def run(
         finally:  # Also when the cell is interrupted.
             worker.kill()
             worker.wait()
-        printed.seek(0)
-        result["printed"] = printed.read(PRINTED_BYTES).decode(errors="replace")
+    result["printed"] = printed.result()[:PRINTED_BYTES].decode(errors="replace")
+    if len(printed.result()) > supervision.MOST_OUTPUT_BYTES:
+        status = supervision.PRINTED_TOO_MUCH
     if not is_done:
         result["failure"] = grader.describe_early_end(status, result["printed"], result.get("case"))
     if "failure" in result:
         result["failure"] = result["failure"].replace(f"{ROOT}/", "")
     return result
+
+
+def _read_printed(worker: "subprocess.Popen[bytes]") -> bytes:
+    """Closes the pipe at the limit, and ends a worker that would go on printing."""
+    assert worker.stdout
+    with worker.stdout:
+        printed = worker.stdout.read(supervision.MOST_OUTPUT_BYTES + 1)
+    if len(printed) > supervision.MOST_OUTPUT_BYTES:
+        worker.kill()
+    return printed
 
 
 def _converse(orders: BinaryIO, replies: BinaryIO, edit: Editor) -> tuple[dict[str, Any], bool]:

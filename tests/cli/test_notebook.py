@@ -35,10 +35,11 @@ second = outcome("#include <cstdlib>\\n" + solution.replace(launcher, launcher +
   if (mistake && *mistake == 'c') *static_cast<volatile int*>(nullptr) = 0;
   if (mistake && *mistake == 'h') for (volatile int i = 0; i == 0;) {}
   if (mistake && *mistake == 'e') exit(0);
+  if (mistake && *mistake == 'f') for (;;) printf("%4000d", 0);
   if (mistake && *mistake == 'n') return cudaSuccess;
 '''))
 print("outcome: lane 1 reads bytes", first.touches.address[1], "and", second.touches.address[1])
-for os.environ["MISTAKE"] in ("crash", "hang", "exit", "nothing"):
+for os.environ["MISTAKE"] in ("crash", "hang", "exit", "flood", "nothing"):
     outcome()
 outcome("no C++")
 """
@@ -63,6 +64,7 @@ def test_an_edit_is_loaded_and_no_mistake_ends_the_session(checkout):
         "your 3 coalesced | crash | edited",
         "your 3 coalesced | hang | edited",
         "your 3 coalesced | ended early | edited",
+        "your 3 coalesced | too much output | edited",
         "your 3 coalesced | never written | edited",
         "your 3 coalesced | does not compile |",
     ]
