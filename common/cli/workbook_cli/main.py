@@ -1,6 +1,8 @@
 """The command line."""
 
 import argparse
+import os
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,10 +20,12 @@ from workbook_cli import (
     notebook,
     own_kernels,
     profiling,
+    recheck,
     scaffold,
     testing,
 )
 from workbook_cli.manifest import Step, select
+from workbook_cli.paths import ROOT
 from workbook_cli.website.command import docs
 
 Arguments = argparse.Namespace
@@ -36,6 +40,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "[STEP]": {"nargs": "?", "help": "a number or a name"},
     "[MODEL]": {"nargs": "?", "default": "ltx", "help": "ltx (the default), flux, sdxl, vae, ..."},
     "[FOLDER]": {"nargs": "?", "type": Path, "help": "new or empty; by default .build/kernel-hub"},
+    "[BRANCH]": {"nargs": "?", "help": "by default the one that your branch follows"},
     "--device": {
         "choices": ["gpu", "sim"],
         "default": argparse.SUPPRESS,
@@ -107,6 +112,12 @@ def _test(arguments: Arguments) -> bool:
     return testing.test(arguments.chapter, arguments.device)
 
 
+def _update(arguments: Arguments) -> None:
+    """Reached only after an option. The script itself starts a plain `./workbook update`."""
+    words = filter(None, (arguments.branch, arguments.device and f"--device={arguments.device}"))
+    os.execv(sys.executable, [sys.executable, str(ROOT / "workbook"), "update", *words])
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="./workbook",
@@ -146,6 +157,12 @@ def _parser() -> argparse.ArgumentParser:
         "reset CHAPTER [STEP]",
         "start an exercise again, keeping a copy of your work",
         lambda x: exercises.reset(_steps(x)),
+    )
+    add("update [BRANCH] --device", "get the newest workbook, and carry your work into it", _update)
+    add(
+        "recheck --device",
+        "go on with the checks that follow an update",
+        lambda x: recheck.recheck(x.device),
     )
     add(
         "profile [CHAPTER] [STEP] --solution --device",

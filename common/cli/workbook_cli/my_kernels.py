@@ -63,6 +63,11 @@ def find(given: str | None) -> MyKernel | None:
     )
 
 
+def is_whole(folder: Path) -> bool:
+    """Whether a kernel's folder has every file that the build needs."""
+    return all((folder / file).is_file() for file in NEEDED_FILES)
+
+
 def test(kernel: MyKernel, requested: Device | None) -> bool:
     """Checks the kernel, and then its operator inside torch."""
     device, _ = gpu.choose_device_for_dropin(requested)
