@@ -48,6 +48,8 @@ enum class Event {
   kMma,             ///< `mma.sync`
   kWgmma,           ///< One request for a warpgroup. Its bytes are those read from shared memory.
   kSetRegisters,    ///< `setmaxnreg`, once for a warpgroup.
+  kExponential,     ///< `ex2` in fp32, which is also at the heart of `expf`.
+  kDivision,        ///< An integer `div` or `rem`. nvcc leaves none whose divisor is a constant.
 };
 
 /// How often one source line did one thing to one buffer, summed over a launch.
@@ -65,6 +67,11 @@ struct LineCount {
   /// warpgroup had, with its own.
   std::uint64_t most_in_flight = 0;
   std::uint64_t flops = 0;  ///< On tensor cores: two for each product.
+  /// For an `mma`: the requests made while a `cp.async` of their warp was under way. For an
+  /// exponential or a division: those made while a wgmma of their warp was.
+  std::uint64_t overlapped = 0;
+  /// For a bulk load: the different places at which blocks made their first load from the buffer.
+  std::uint64_t first_tiles = 0;
 };
 
 /// One instruction, doing one thing to one buffer.

@@ -4,7 +4,10 @@
  */
 #include <cuda_pipeline_primitives.h>
 
+#include <algorithm>
 #include <array>
+#include <cassert>
+#include <cstdio>
 
 #include "cluster.cuh"
 #include "device_array.h"
@@ -211,6 +214,63 @@ TEST_F(Counts, LocalMemory) {
   local_array<<<1, 32>>>(output.get(), 10);
   EXPECT_EQ(traffic("spill", Event::kLocalStore), (Traffic{10, 320, 1280, 0}));
   EXPECT_EQ(traffic("reload", Event::kLocalLoad), (Traffic{1, 32, 128, 0}));
+}
+
+__global__ void debugged(const int* input, int* output, bool prints) {
+  const int value = input[threadIdx.x];
+  if (prints && input[100] != 12345) {
+    printf("%.0d%.0d",  // This format prints nothing for a zero.
+           value / 0x7fffffff, input[200] / 0x7fffffff);
+  }
+  assert(input[300] != 12345);
+  output[threadIdx.x] = value;
+}
+
+__global__ void not_debugged(const int* input, int* output) {
+  output[threadIdx.x] = input[threadIdx.x];
+}
+
+TEST_F(Counts, WhatServesOnlyAPrintfOrAnAssertIsLeftOut) {
+  take_launches();
+  debugged<<<1, 32>>>(input.get(), output.get(), true);
+  not_debugged<<<1, 32>>>(input.get(), output.get());
+  expect_no_fault();
+  const std::vector<LaunchRecord> launches = take_launches();
+  ASSERT_EQ(launches.at(0).counts.size(), 2U);
+  for (const LineCount& line : launches[0].counts) EXPECT_EQ(line.bytes, 128U);
+  EXPECT_NEAR(launches[0].instructions, launches.at(1).instructions, 2);
+}
+
+__global__ void dear_arithmetic(int* output, int divisor) {
+  const int quotient = static_cast<int>(threadIdx.x) / divisor;  // divide
+  const int by_constant = static_cast<int>(threadIdx.x) % 7;
+  const float power = threadIdx.x < 40 ? __expf(static_cast<float>(quotient)) : 0.0F;  // raise
+  output[threadIdx.x] = by_constant + static_cast<int>(power) + quotient;
+}
+
+TEST_F(Counts, DivisionsAndExponentials) {
+  dear_arithmetic<<<1, 64>>>(output.get(), 9);
+  EXPECT_EQ(traffic("divide", Event::kDivision), (Traffic{2, 64, 0, 0}));
+  EXPECT_EQ(count("raise", Event::kExponential).requests, 2U);
+  EXPECT_EQ(count("raise", Event::kExponential).overlapped, 0U);
+  EXPECT_EQ(std::ranges::count(last.counts, Event::kDivision, &LineCount::event), 1);
+}
+
+__global__ void share_first_tiles(const int* input, int blocks_per_tile) {
+  __shared__ alignas(16) int tiles[2][32];
+  __shared__ std::uint64_t full;
+  init_barrier(&full, 1);
+  expect_bytes(&full, sizeof(tiles));
+  const std::size_t block = blockIdx.x;
+  bulk_load(tiles[0], input + block / blocks_per_tile * 32, 128, &full);  // first
+  bulk_load(tiles[1], input + 1024 + block * 32, 128, &full);             // second
+  wait(&full, 0);
+}
+
+TEST_F(Counts, TheTilesWithWhichBlocksStart) {
+  share_first_tiles<<<12, 1>>>(input.get(), 4);
+  EXPECT_EQ(count("first", Event::kBulkLoad).first_tiles, 3U);
+  EXPECT_EQ(count("second", Event::kBulkLoad).first_tiles, 0U);
 }
 
 __global__ void read_both_blocks(const int* input, int* output) {

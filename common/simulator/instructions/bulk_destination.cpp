@@ -34,6 +34,10 @@ void BulkDestination::start(Warp& warp, int lane, const Copy& copy, Counters::Ta
                                     receiver.mbarriers.use(warp, lane_bit(lane), signal));
     tally.most_in_flight = std::max(tally.most_in_flight, receiver.copies.bulk_loads_in_flight());
   }
+  if (tally.region != nullptr) {  // A box may lie wholly outside its tensor.
+    warp.launch.counters.note_bulk_load(tally, warp.block.serial,
+                                        copy.pieces ? copy.pieces->front().global : copy.global);
+  }
   if (const std::uint64_t others = std::popcount(mask & ~(1U << warp.block.rank))) {
     warp.launch.counters.request(warp.pc, Event::kRemoteStore, nullptr, lane_bit(lane),
                                  others * copy.bytes);

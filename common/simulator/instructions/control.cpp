@@ -148,6 +148,7 @@ Action decode_call(Statement& statement) {
   if (const LibraryFunction library_function = find_library_function(statement.peek().name)) {
     statement.take_operand();
     site.arguments = take_parameters(statement);
+    statement.instruction().only_debugs = true;
     return library_function(site);
   }
   const Slot target = statement.source(kB64);

@@ -5,6 +5,7 @@
  * The host's IEEE arithmetic rounds as a GPU's does. An `.approx` instruction gets the host's
  * accurate result, which is within that instruction's documented error of the GPU's.
  */
+#include "simulator/instructions/counted.h"
 #include "simulator/instructions/opcodes.h"
 
 namespace workbook::simulator {
@@ -125,6 +126,10 @@ Action decode_transcendental(Statement& statement) {
   return real_compute<float, 1>(statement, {.flushes = statement.take("ftz")}, Function);
 }
 
+Action decode_exponential(Statement& statement) {
+  return counted(Event::kExponential, decode_transcendental<exp2f>(statement));
+}
+
 Action decode_extreme(Statement& statement) {
   const bool is_max = statement.opcode() == "max";
   const bool keeps_nan = statement.take("NaN");
@@ -185,7 +190,7 @@ const Opcodes kFloatOpcodes{
     {"rcp", decode_root_or_reciprocal, kFloats},
     {"sqrt", decode_root_or_reciprocal, kFloats},
     {"rsqrt", decode_root_or_reciprocal, kFloats},
-    {"ex2", decode_transcendental<exp2f>, kFloats},
+    {"ex2", decode_exponential, kFloats},
     {"lg2", decode_transcendental<log2f>, kFloats},
     {"sin", decode_transcendental<sinf>, kFloats},
     {"cos", decode_transcendental<cosf>, kFloats},

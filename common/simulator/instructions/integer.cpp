@@ -6,6 +6,7 @@
  */
 #include <algorithm>
 
+#include "simulator/instructions/counted.h"
 #include "simulator/instructions/opcodes.h"
 
 namespace workbook::simulator {
@@ -110,7 +111,7 @@ Action decode_divide(Statement& statement) {
   const Type type = take_integer_type(statement);
   const IntegerView view(type);
   const bool wants_remainder = statement.opcode() == "rem";
-  return compute(
+  Action divide = compute(
       statement,
       [=](Bits a, Bits b) {
         a = view.widen(a);
@@ -122,6 +123,7 @@ Action decode_divide(Statement& statement) {
         return to_bits(wants_remainder ? as_signed(a) % as_signed(b) : as_signed(a) / as_signed(b));
       },
       type, type);
+  return counted(Event::kDivision, std::move(divide));
 }
 
 Action decode_integer_extreme(Statement& statement) {

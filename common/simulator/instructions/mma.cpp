@@ -41,8 +41,11 @@ struct WarpProduct {
     product.read_sums(warp, sums, 0, shape.rows);
     product.accumulate();
     product.write_sums(warp, results, sums, 0, shape.rows);
-    warp.launch.counters.request(warp.pc, event, nullptr, lanes, 0).flops +=
-        product.flops(shape.depth);
+    Counters::Tally& tally = warp.launch.counters.request(warp.pc, event, nullptr, lanes, 0);
+    tally.flops += product.flops(shape.depth);
+    const LaneMask loading = lanes_where(
+        lanes, [&](int lane) { return warp.block.copies.is_loading(warp.thread_number(lane)); });
+    tally.overlapped += loading != 0 ? 1 : 0;
     if (is_traced(warp)) [[unlikely]]
       trace(warp, warp.pc, {event});
     warp.block.spend(Block::kSharedAccessCost);

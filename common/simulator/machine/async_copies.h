@@ -43,6 +43,8 @@ class AsyncCopies {
   void start_load(Warp& warp, int lane, const Copy& copy);     ///< `cp.async`
   void commit_loads(int thread);                               ///< `cp.async.commit_group`
   void wait_for_loads(int thread, std::uint64_t groups_left);  ///< `cp.async.wait_group`
+  /// Whether @p thread has started a `cp.async` and not waited for it.
+  bool is_loading(int thread) const { return !loads_[thread].copies.empty(); }
   /// Makes @p thread arrive on @p mbarrier once the loads that it has started have landed.
   void arrive_after_loads(int thread, Mbarrier& mbarrier);
 

@@ -102,9 +102,15 @@ Counters::Tally& Counters::request(Pc pc, Event event, const Region* region, Lan
   return *tally;
 }
 
+void Counters::note_bulk_load(Tally& tally, std::uint64_t block, const std::byte* source) {
+  const bool is_first = readers_.emplace(tally.region, block).second;
+  if (is_first && first_sources_.insert(source).second) ++tally.first_tiles;
+}
+
 std::vector<LineCount> Counters::by_line() const {
   std::map<std::tuple<int, std::string, Event, std::string>, LineCount> lines;
   for (Pc pc = 0; pc < tallies_.size(); ++pc) {
+    if (program_.code[pc].only_debugs) continue;
     for (const Tally& tally : tallies_[pc]) {
       const LineCount empty{program_.code[pc].where.source_line(), tally.event,
                             tally.region != nullptr ? tally.region->buffer : ""};
@@ -116,6 +122,8 @@ std::vector<LineCount> Counters::by_line() const {
       sum.bytes += tally.bytes;
       sum.sectors += tally.sectors;
       sum.flops += tally.flops;
+      sum.overlapped += tally.overlapped;
+      sum.first_tiles += tally.first_tiles;
       sum.wavefronts += tally.passes.wavefronts;
       sum.bank_conflicts += tally.passes.conflicts;
       sum.most_in_flight = std::max(sum.most_in_flight, tally.most_in_flight);

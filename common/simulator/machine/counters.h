@@ -4,6 +4,8 @@
  */
 #pragma once
 
+#include <set>
+#include <utility>
 #include <vector>
 
 #include "simulator/machine/memory_map.h"
@@ -39,6 +41,8 @@ class Counters {
     BankPasses passes;                 ///< As in LineCount.
     std::uint64_t most_in_flight = 0;  ///< As in LineCount.
     std::uint64_t flops = 0;           ///< As in LineCount.
+    std::uint64_t overlapped = 0;      ///< As in LineCount.
+    std::uint64_t first_tiles = 0;     ///< As in LineCount.
 
     /// Adds @p more to #passes.
     void add(BankPasses more) {
@@ -54,12 +58,17 @@ class Counters {
   /// counts.
   Tally& request(Pc pc, Event event, const Region* region, LaneMask lanes,
                  std::uint64_t bytes_per_lane);
-  /// The totals for each source line.
+  /// Notes that the bulk load of @p tally, by the block of serial number @p block, starts at
+  /// @p source.
+  void note_bulk_load(Tally& tally, std::uint64_t block, const std::byte* source);
+  /// The totals for each source line, without what serves only a `printf` or an `assert`.
   std::vector<LineCount> by_line() const;
 
  private:
   const Program& program_;
-  std::vector<std::vector<Tally>> tallies_;  // By instruction.
+  std::vector<std::vector<Tally>> tallies_;                    // By instruction.
+  std::set<std::pair<const Region*, std::uint64_t>> readers_;  // Blocks that made a bulk load.
+  std::set<const std::byte*> first_sources_;
 };
 
 }  // namespace workbook::simulator

@@ -68,7 +68,7 @@ void run_lanes(Warp& warp, std::uint32_t meeting_rank, std::uint64_t end_of_turn
     if (warp.poison.any()) [[unlikely]]
       warp.poison.follow(warp, instruction, lanes);
     if (lanes != 0) instruction.action(warp, lanes);
-    ++block.instructions;
+    block.instructions += instruction.only_debugs ? 0 : 1;
     ++block.work;
     if (warp.interrupted) break;
 

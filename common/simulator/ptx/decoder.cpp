@@ -6,6 +6,7 @@
 
 #include "simulator/instructions/opcodes.h"
 #include "simulator/ptx/control_flow.h"
+#include "simulator/ptx/debugging.h"
 #include "simulator/ptx/source_lines.h"
 #include "simulator/ptx/statement.h"
 
@@ -213,6 +214,7 @@ Program decode_kernel(const Module& module, std::string_view name) {
          text(error.reason, ". The kernel `", program.name, "` may still be right on a GPU."));
   }
   symbols.place_dynamic_shared();
+  mark_debugging(program);
   program.where = lines.first();
   return program;
 }

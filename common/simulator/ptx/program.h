@@ -74,6 +74,7 @@ struct Instruction {
   bool reads_flag = false;     ///< A volatile or atomic read that a branch depends on.
   bool is_move = false;        ///< Whether it only copies values. See WgmmaQueue.
   bool is_wgmma = false;       ///< Whether it is a `wgmma.mma_async`.
+  bool only_debugs = false;    ///< Whether it serves only a `printf` or an `assert`.
   Role role = Role::kCompute;  ///< What it does with undefined values.
   std::uint32_t rank = 0;      ///< Of diverged lanes, those at the lowest rank run first.
   std::uint32_t lap_rank = 0;  ///< If it starts a loop: the rank of lanes about to go round again.
