@@ -21,10 +21,20 @@ endfunction()
 
 # Grades the module MODULE as the step STEP of the current chapter, on DEVICES (both by default).
 # With FAILS_WITH, the test passes only if the grader rejects the module with such a message.
+# With BUDGET, only the counts are run, and only that metric of the step's is judged.
 function(add_grading_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 test "" "MODULE;STEP;FAILS_WITH;MISTAKE" "DEVICES")
+  cmake_parse_arguments(PARSE_ARGV 1 test "" "MODULE;STEP;FAILS_WITH;MISTAKE;BUDGET" "DEVICES")
   get_property(flags GLOBAL PROPERTY workbook_flags_${chapter}_${test_STEP})
   get_property(grader GLOBAL PROPERTY workbook_grader_${chapter}_${test_STEP})
+  if(DEFINED test_BUDGET)
+    set(budgets ${flags})
+    list(FILTER budgets INCLUDE REGEX "^--count=${test_BUDGET}[<>]")
+    if(NOT budgets)
+      message(FATAL_ERROR "${chapter} ${test_STEP} has no budget on ${test_BUDGET}")
+    endif()
+    list(FILTER flags EXCLUDE REGEX "^--count=")
+    list(APPEND flags ${budgets} --gtest_filter=Measured.Counts)
+  endif()
   if(DEFINED test_FAILS_WITH)
     list(APPEND flags "--expect-failure=${test_FAILS_WITH}")
   endif()
@@ -51,6 +61,17 @@ endfunction()
 function(expect_over_budget earlier step message)
   add_grading_test(budget.${earlier}_as_${step} DEVICES sim
     MODULE solution_${chapter}_${earlier} STEP ${step} FAILS_WITH "^over budget.*${message}")
+endfunction()
+
+# Grades the section `name` of the chapter's answers.inc, which is for `step`, on the simulator.
+# FAILS_WITH and BUDGET may follow.
+function(add_answer_test name step)
+  get_property(module GLOBAL PROPERTY workbook_skeletons_${chapter}_${step})
+  get_target_property(sources ${module} SOLUTIONS)
+  list(APPEND sources "${CMAKE_CURRENT_SOURCE_DIR}/${chapter}/answers.inc")
+  list(REMOVE_DUPLICATES sources)
+  set_target_properties(${module} PROPERTIES SOLUTIONS "${sources}")
+  add_grading_test(answer.${name} DEVICES sim MODULE ${module} MISTAKE ${name} STEP ${step} ${ARGN})
 endfunction()
 
 workbook_json_indices(chapter_indices "${WORKBOOK_MANIFEST}" chapters)
@@ -86,6 +107,7 @@ foreach(chapter_index IN LISTS chapter_indices)
       string(COMPARE EQUAL ${step_index} ${last_index} is_production)
     endif()
     workbook_add_step(${chapter} ${grader} "${step_json}" ${is_production})
+    set_property(GLOBAL PROPERTY workbook_skeletons_${chapter}_${step} ${skeletons})
     add_grading_test(solution.${step} MODULE solution_${chapter}_${step} STEP ${step})
     add_grading_test(skeleton.${step} MODULE ${skeletons} MISTAKE ${step} STEP ${step}
       FAILS_WITH "${skeleton_fails}")
@@ -98,3 +120,13 @@ foreach(chapter_index IN LISTS chapter_indices)
 endforeach()
 
 include(cards.cmake)
+
+# The harness's own tests. As a library, their file can reuse its precompiled headers.
+add_library(harness_suite OBJECT harness/harness_test.cpp)
+target_link_libraries(harness_suite PUBLIC workbook_harness)
+target_precompile_headers(harness_suite REUSE_FROM workbook_harness)
+target_compile_options(harness_suite PRIVATE -O1)
+add_executable(harness_tests)
+target_link_libraries(harness_tests PRIVATE harness_suite workbook_harness workbook_harness_sim)
+add_test(NAME harness COMMAND harness_tests --step=none --seed=1 --gtest_filter=-Measured.*)
+set_tests_properties(harness PROPERTIES LABELS sim)

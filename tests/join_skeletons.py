@@ -1,7 +1,12 @@
-"""Cuts skeletons into one file: `python join_skeletons.py OUTPUT SOLUTION...`.
+"""Cuts skeletons into one file: `python join_skeletons.py OUTPUT SOURCE...`.
 
 nvcc takes several times longer over CUDA's headers than over a skeleton, and so reads them once.
 Each step gets a namespace of its own, and `launch` calls the one that WORKBOOK_MISTAKE names.
+
+A source is a solution, or a chapter's `answers.inc`. Each section of that is one more step: a
+solution with one gap filled in another way, as a learner might, under a heading such as
+
+    // ANSWER no_pipeline: 6_mma_sync, gap 2
 """
 
 import re
@@ -10,9 +15,11 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "common" / "cli"))
 
-from workbook_cli.skeleton import cut
+from workbook_cli.skeleton import GAP, cut, solved
 
 OPERATOR_NAMESPACE = re.compile(r"^namespace (workbook::\w+) \{", re.MULTILINE)
+ANSWER = re.compile(r"^// ANSWER (\w+): (\w+), gap (\d+)\n((?:(?!// ANSWER).*\n)*)", re.MULTILINE)
+DEBUGGING = "#include <cassert>\n#include <cstdio>\n"  # As an exercise gets them.
 CHOICE = '  if (makes_mistake("{step}")) return step_{step}::launch(args, stream);\n'
 LAUNCHER = """#line 1 "the launcher of join_skeletons.py"
 #include "mistake.h"
@@ -22,6 +29,12 @@ cudaError_t launch(const Args& args, cudaStream_t stream) {{
 }}
 }}
 """
+
+
+def answered(solution, gap_number, code):
+    """`solution` with `code` in the gap of that number, from 1."""
+    gap = list(GAP.finditer(solution))[gap_number - 1]
+    return solved(solution[: gap.start()] + code + solution[gap.end() :])
 
 
 def join(skeletons):
@@ -34,11 +47,16 @@ def join(skeletons):
         for step, text in skeletons.items()
     )
     choices = "".join(CHOICE.format(step=step) for step in skeletons)
-    return steps + LAUNCHER.format(namespace=namespace, choices=choices)
+    return DEBUGGING + steps + LAUNCHER.format(namespace=namespace, choices=choices)
 
 
 if __name__ == "__main__":
-    output, *solutions = map(Path, sys.argv[1:])
-    skeletons = {solution.stem: cut(solution.read_text(encoding="utf-8")) for solution in solutions}
+    output, *sources = map(Path, sys.argv[1:])
+    solutions = {source.stem: source.read_text(encoding="utf-8") for source in sources}
+    answers = ANSWER.findall(solutions.pop("answers", ""))
+    steps = {step: cut(solution) for step, solution in solutions.items()}
+    for name, step, gap_number, code in answers:
+        if step in solutions:
+            steps[name] = answered(solutions[step], int(gap_number), code)
     output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_text(join(skeletons), encoding="utf-8")
+    output.write_text(join(steps), encoding="utf-8")

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "harness/probe.h"
 #include "harness/tensor.h"
 
 namespace workbook::harness {
@@ -47,9 +48,13 @@ double bound(DType dtype, const Expectation& expected, std::size_t index);
 bool resembles(const std::vector<float>& actual, const std::vector<double>& values);
 
 /**
- * @brief Returns the largest error of @p actual, the contents of @p tensor, in ulps.
+ * @brief Returns the largest share of its bound that an element of @p actual uses, from 0 to 1.
+ *
+ * @p actual is the contents of @p tensor. The @p probes are run only to explain a wrong value that
+ * fits no Suspect.
  * @throws Failure if an element is outside its bound. A NaN is outside every bound.
  */
-double compare(const Tensor& tensor, const std::vector<float>& actual, const Expectation& expected);
+double compare(const Tensor& tensor, const std::vector<float>& actual, const Expectation& expected,
+               const std::vector<Probe>& probes = {});
 
 }  // namespace workbook::harness

@@ -1,6 +1,7 @@
 #include <cmath>
 #include <filesystem>
 #include <iomanip>
+#include <optional>
 
 #include "harness/budgets.h"
 #include "harness/metrics.h"
@@ -37,9 +38,43 @@ std::string blame(const Metric& metric, const Counted& counted) {
     }
   }
   if (worst == nullptr) return "";
+  const std::string_view event = name_of(worst->event);
+  const bool takes_an = event.find_first_of("eim") == 0;  // As in "an mma".
   return text("\nMostly at ", std::filesystem::path(worst->where.file).filename().string(), ':',
-              worst->where.line, ", a ", name_of(worst->event),
+              worst->where.line, takes_an ? ", an " : ", a ", event,
               worst->buffer.empty() ? "" : " of `" + worst->buffer + '`', '.');
+}
+
+/// How one case fares against one budget.
+struct Outcome {
+  double value = 0.0;
+  std::string miss;  ///< The message for the learner, or empty if the budget is met.
+};
+
+std::string bound_of(const CountBudget& budget) {
+  return text(budget.is_minimum ? "at least " : "at most ", budget.bound);
+}
+
+Outcome judge_case(const CountBudget& budget, const Counted& counted) {
+  const Metric& metric = find_metric(budget.metric);
+  const double value = metric.value(counted);
+  if (budget.is_minimum ? value >= budget.bound : value <= budget.bound) return {value};
+  return {value, text("over budget: the results are right, but ", metric.label, " is ",
+                      std::setprecision(10), std::round(100 * value) / 100, " and this step needs ",
+                      bound_of(budget), '.', blame(metric, counted),
+                      "\nLikely cause: ", metric.advice, "\nCase: ", counted.trial.description())};
+}
+
+/// Judges @p budget on the special cases that the suite has for it, or else on the @p usual one.
+Outcome judge_budget(const CountBudget& budget, const Counted& usual) {
+  std::optional<Outcome> worst;
+  for (const Trial::Maker& make : usual.trial.cases_for(budget.metric)) {
+    const Trial trial = make();
+    const Outcome outcome = judge_case(budget, {trial, trial.execute()});
+    if (!outcome.miss.empty()) return outcome;
+    if (!worst || (outcome.value < worst->value) == budget.is_minimum) worst = outcome;
+  }
+  return worst ? *worst : judge_case(budget, usual);
 }
 
 }  // namespace
@@ -55,19 +90,12 @@ void check_count_budgets() {
   report_lines(counted);
   std::string first_miss;
   for (const CountBudget& budget : options().count_budgets) {
-    const Metric& metric = find_metric(budget.metric);
-    const double value = metric.value(counted);
-    const bool met = budget.is_minimum ? value >= budget.bound : value <= budget.bound;
-    const std::string bound = text(budget.is_minimum ? "at least " : "at most ", budget.bound);
-    report("metric", {{"label", std::string(metric.label)},
-                      {"value", value},
-                      {"budget", bound},
-                      {"verdict", met ? "met" : "missed"}});
-    if (met || !first_miss.empty()) continue;
-    first_miss = text("over budget: the results are right, but ", metric.label, " is ",
-                      std::setprecision(10), std::round(100 * value) / 100, " and this step needs ",
-                      bound, '.', blame(metric, counted), "\nLikely cause: ", metric.advice,
-                      "\nCase: ", trial.description());
+    const Outcome outcome = judge_budget(budget, counted);
+    report("metric", {{"label", std::string(find_metric(budget.metric).label)},
+                      {"value", outcome.value},
+                      {"budget", bound_of(budget)},
+                      {"verdict", outcome.miss.empty() ? "met" : "missed"}});
+    if (first_miss.empty()) first_miss = outcome.miss;
   }
   if (!first_miss.empty()) throw Failure(first_miss);
 }

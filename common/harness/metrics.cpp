@@ -145,6 +145,15 @@ Metric matrix_share(std::string_view name, std::string_view label, std::string_v
           count_of({plain}, &LineCount::bytes)};
 }
 
+/// The share of the requests of @p event that are made while something else is under way.
+Metric overlap_share(std::string_view name, std::string_view label, std::string_view advice,
+                     Event event) {
+  const LineFigure requests = count_of({event}, &LineCount::requests);
+  const LineFigure overlapped = count_of({event}, &LineCount::overlapped);
+  return {name, label, advice, ratio(total(overlapped), total(requests), 100),
+          [=](const LineCount& line) { return requests(line) - overlapped(line); }};
+}
+
 std::vector<Metric> make_metrics() {
   const Events loads = {Event::kGlobalLoad, Event::kAsyncLoad};
   const Events stores = {Event::kGlobalStore, Event::kBulkStore};
@@ -221,6 +230,11 @@ std::vector<Metric> make_metrics() {
        most_in_flight(Event::kBulkLoad), no_line},
       amount("shuffles_per_warp", "shuffles per warp", "sums are not shuffled as the step asks.",
              count_of({Event::kShuffle}, &LineCount::requests), warps),
+      // The same count, for a step whose other way is through shared memory.
+      amount("butterfly_shuffles", "butterfly shuffles per warp",
+             "every lane's sum passes through shared memory. Add neighbouring lanes up with "
+             "shuffles first, so that only their totals do.",
+             count_of({Event::kShuffle}, &LineCount::requests), warps),
       amount("result_atomics", "atomics on `result`", "atomics add in no fixed order.",
              count_of({Event::kGlobalAtomic}, &LineCount::lanes, "result"), one),
       amount("scale_reads", "times `scale` is read",
@@ -288,6 +302,40 @@ std::vector<Metric> make_metrics() {
       amount("setmaxnreg_per_block", "setmaxnreg per block",
              "the producer's registers are not handed to the consumers.",
              count_of({Event::kSetRegisters}, &LineCount::requests), blocks),
+      overlap_share("mma_beside_copies", "share of mma.sync run with a cp.async under way (%)",
+                    "every copy is waited for before the products start, so the tensor cores idle "
+                    "while it travels. In a pipeline, later stages are fetched first, and "
+                    "cp.async.wait_group leaves them in flight.",
+                    Event::kMma),
+      overlap_share("exponentials_beside_wgmma",
+                    "share of exponentials taken with a wgmma under way (%)",
+                    "the softmax starts only when all of its warpgroup's products have ended. Wait "
+                    "for the scores alone, and leave the product with the values in flight until "
+                    "after the softmax.",
+                    Event::kExponential),
+      {"wave_tiles", "different operand tiles that the first wave fetches",
+       "the blocks that run together lie along one row or column of output tiles, so they share "
+       "few operands in the L2 cache. Number the tiles so that a wave covers nearly a square.",
+       total(count_of({Event::kBulkLoad}, &LineCount::first_tiles)), no_line},
+      amount("divisions_per_warp", "integer divisions per warp",
+             "an index is taken apart with / or %, and the divisor is not a constant. The GPU has "
+             "no instruction for that, and this step finds the index without it.",
+             count_of({Event::kDivision}, &LineCount::requests), warps),
+      amount("exponentials_per_element", "exponentials per element of `input`",
+             "an exponential is taken again instead of being kept. One factor brings the kept ones "
+             "under the row's maximum.",
+             count_of({Event::kExponential}, &LineCount::lanes),
+             [](const Counted& counted) {
+               return size_of_tensor("input")(counted) / size_of(DType::kBFloat16);
+             }),
+      amount("shared_stores_per_block", "bytes stored to shared memory per block",
+             "several threads compute and store the same value. Deal the values out, so that each "
+             "is computed once in the block.",
+             count_of({Event::kSharedStore}, &LineCount::bytes), blocks),
+      amount("remote_loads", "loads from another block's shared memory",
+             "a block fetches from the others, which takes a round trip and keeps them from "
+             "ending. Send each value to the blocks that need it.",
+             count_of({Event::kRemoteLoad}, &LineCount::requests), one),
   };
 }
 
@@ -353,6 +401,10 @@ std::string_view name_of(Event event) {
       return "wgmma";
     case Event::kSetRegisters:
       return "setmaxnreg";
+    case Event::kExponential:
+      return "exponential";
+    case Event::kDivision:
+      return "integer division";
   }
   return "unknown";
 }

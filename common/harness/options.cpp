@@ -56,6 +56,7 @@ void parse_options(const std::vector<std::string>& flags) {
       {"--timeout", [&](Value value) { parsed.timeout_s = std::stoul(value); }},
       {"--seed", [&](Value value) { parsed.seed = std::stoull(value); }},
       {"--report", [&](Value value) { parsed.report = value; }},
+      {"--gpu-lock", [&](Value value) { parsed.gpu_lock = value; }},
       {"--dump", [&](Value value) { parsed.dump = value; }},
       {"--expect-failure", [&](Value value) { parsed.expect_failure = value; }},
   };

@@ -1,14 +1,19 @@
+#include <fcntl.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <iomanip>
 #include <memory>
+#include <stdexcept>
 #include <vector>
 
 #include "harness/budgets.h"
 #include "harness/copy_kernel.h"
 #include "harness/report.h"
+#include "harness/speed_need.h"
 #include "harness/suite.h"
 
 namespace workbook::harness {
@@ -62,6 +67,14 @@ class Replay {
   cudaEvent_t stop_ = nullptr;
 };
 
+/// While the result lives, no other grader with the same `--gpu-lock` runs a kernel.
+std::shared_ptr<void> take_gpu_lock() {
+  if (options().gpu_lock.empty()) return nullptr;
+  const int file = open(options().gpu_lock.c_str(), O_RDWR | O_CREAT, S_IRUSR | S_IWUSR);
+  if (flock(file, LOCK_EX) != 0) throw std::runtime_error("cannot lock " + options().gpu_lock);
+  return {nullptr, [file](void*) { close(file); }};
+}
+
 /// A Replay that goes round @p sets input sets for about kReplayMicroseconds.
 std::unique_ptr<Replay> record_laps(int sets, const std::function<void(int)>& enqueue_set) {
   const double lap = Replay(sets, enqueue_set).microseconds_per_call() * sets;
@@ -99,7 +112,8 @@ void verify_after_timing(const std::vector<Trial>& sets) {
 
 [[noreturn]] void reject(const Trial& trial, const std::string& speed_and_need) {
   throw Failure(text("over budget: the results are right, but the step runs at ", speed_and_need,
-                     ".\nLikely cause: the step's idea is missing. `--device sim` names the line, "
+                     ".\nLikely cause: the step's idea is missing, or a printf or an assert "
+                     "slows it. `--device sim` names the line, "
                      "and `./workbook profile` shows the GPU's own counters.\nCase: ",
                      trial.description()));
 }
@@ -111,7 +125,11 @@ void check_speed_budget() {
   require_success(cudaGetDeviceProperties(&card, 0), "query the GPU");
   const std::vector<Trial> sets = make_input_sets(card);
   const int set_count = static_cast<int>(sets.size());
-  sets.front().run();
+  auto lock = take_gpu_lock();
+  sets.front().execute();
+  lock.reset();
+  sets.front().verify();
+  lock = take_gpu_lock();
 
   // A copy reads and writes each byte, so half the bytes make the same traffic.
   const std::int64_t bytes = sets.front().least_bytes();
@@ -135,13 +153,18 @@ void check_speed_budget() {
     copy_times.push_back(copy->microseconds_per_call());
   }
   alarm(0);
+  lock.reset();
   verify_after_timing(sets);
 
   const double share = median(copy_times) / median(step_times);
   const double tflops = sets.front().flops() / median(step_times) / 1e6;
-  // The budgets were set on an H100, and another card has other bottlenecks.
-  const double min_share = card.major == 9 ? options().min_copy_share : 0.0;
-  const double min_tflops = card.major == 9 ? options().min_tflops : 0.0;
+  int kilohertz = 0;
+  require_success(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrClockRate, 0), "query the GPU");
+  const bool is_judged =
+      has_speed_budgets({card.major, card.multiProcessorCount, kilohertz / 1000});
+  const double min_share = needed_copy_share(is_judged ? options().min_copy_share : 0.0,
+                                             static_cast<double>(bytes), median(copy_times));
+  const double min_tflops = is_judged ? options().min_tflops : 0.0;
   report("timing", {{"case", sets.front().description()},
                     {"time_us", median(step_times)},
                     {"copy_us", median(copy_times)},
@@ -151,7 +174,7 @@ void check_speed_budget() {
                     {"min_tflops", min_tflops}});
   if (share < min_share) {
     reject(sets.front(), text(std::round(1000 * share) / 10, "% of a copy's speed and needs ",
-                              100 * min_share, '%'));
+                              std::setprecision(3), 100 * min_share, '%'));
   }
   if (tflops < min_tflops) {
     reject(sets.front(), text(std::round(10 * tflops) / 10, " TFLOP/s and needs ", min_tflops));

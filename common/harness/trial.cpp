@@ -68,6 +68,15 @@ void Trial::expect(const Tensor& tensor, Expectation expectation) {
   throw std::logic_error("expect() was given a tensor of another trial");
 }
 
+void Trial::count_instead(const std::string& metric, Maker make) {
+  special_cases_[metric].push_back(std::move(make));
+}
+
+std::vector<Trial::Maker> Trial::cases_for(const std::string& metric) const {
+  const auto found = special_cases_.find(metric);
+  return found == special_cases_.end() ? std::vector<Maker>() : found->second;
+}
+
 std::int64_t Trial::least_bytes() const {
   std::int64_t bytes = 0;
   for (const Entry& entry : entries_) {
@@ -103,8 +112,7 @@ void Trial::verify() const {
       const std::vector<float> values = entry.tensor->download();
       if (!entry.expectation) continue;
       if (!options().dump.empty()) dump(*entry.tensor, values);
-      report("error", {{"ulps", compare(*entry.tensor, values, *entry.expectation)},
-                       {"dtype", std::string(name_of(entry.tensor->spec().dtype))}});
+      report("error", {{"share", compare(*entry.tensor, values, *entry.expectation, probes_)}});
     }
   } catch (const Failure& failure) {
     fail(failure.what());
@@ -145,6 +153,21 @@ cudaStream_t trial_stream() {
     require_success(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
   }
   return stream;
+}
+
+std::vector<float> output_for(const std::map<std::string, std::vector<float>>& inputs,
+                              const Trial::Maker& make) {
+  Trial::edit_inputs(
+      [&](const std::string& name, const TensorSpec&, const std::vector<float>& values) {
+        return inputs.contains(name) ? inputs.at(name) : values;
+      });
+  const std::shared_ptr<void> stop_editing(nullptr, [](void*) { Trial::edit_inputs({}); });
+  const Trial trial = make();
+  trial.execute();
+  for (const Trial::Entry& entry : trial.entries()) {
+    if (entry.tensor->name() == "output") return entry.tensor->download();
+  }
+  throw std::logic_error("the trial has no tensor called output");
 }
 
 ::testing::AssertionResult passes(const Trial& trial) {

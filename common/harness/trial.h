@@ -9,8 +9,10 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "harness/compare.h"
@@ -33,6 +35,9 @@ class Trial {
   /// Returns the values that an input is to hold, given its name, shape and the suite's values.
   using InputEditor = std::function<std::vector<float>(const std::string&, const TensorSpec&,
                                                        const std::vector<float>&)>;
+
+  /// Makes a trial when it is needed.
+  using Maker = std::function<Trial()>;
 
   /// Passes the values of all later inputs through @p editor, or through nothing if it is empty.
   static void edit_inputs(InputEditor editor);
@@ -58,6 +63,20 @@ class Trial {
 
   /// States the floating-point operations that the call needs, where they limit its speed.
   void set_flops(double flops) { flops_ = flops; }
+
+  /// States the reruns that may explain a wrong output.
+  void set_probes(std::vector<Probe> probes) { probes_ = std::move(probes); }
+
+  /**
+   * @brief Has the budgets on @p metric judged on the case that @p make makes, and not on this one.
+   *
+   * That is for an idea that shows only at a special shape. With several cases, each must meet
+   * them.
+   */
+  void count_instead(const std::string& metric, Maker make);
+
+  /// The cases that count_instead() has stated for @p metric.
+  std::vector<Maker> cases_for(const std::string& metric) const;
 
   double flops() const { return flops_; }  ///< What set_flops() stated, or 0.
 
@@ -91,11 +110,17 @@ class Trial {
   std::string description_;
   double flops_ = 0.0;
   std::vector<Entry> entries_;
+  std::vector<Probe> probes_;
+  std::map<std::string, std::vector<Maker>> special_cases_;
   std::function<cudaError_t(cudaStream_t)> launch_;
 };
 
 /// The stream on which steps are called. It is not the default stream, and does not wait for it.
 cudaStream_t trial_stream();
+
+/// For a Probe: runs the trial of @p make with these @p inputs, by name, and returns its `output`.
+std::vector<float> output_for(const std::map<std::string, std::vector<float>>& inputs,
+                              const Trial::Maker& make);
 
 /// Whether the step gets @p trial right. Use as `ASSERT_TRUE(passes(trial))`.
 ::testing::AssertionResult passes(const Trial& trial);

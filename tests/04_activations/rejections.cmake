@@ -13,3 +13,5 @@ expect_mistake_rejected(rounded_twice 2_fused "precision is lost")
 expect_over_budget(2_fused 3_fast_math "instructions per byte needed is ")
 expect_over_budget(3_fast_math 4_packed_pairs "instructions per byte needed is ")
 expect_over_budget(1_two_kernels 4_packed_pairs "bytes moved per byte needed is 1.67 ")
+add_grading_test(budget.wrong_as_5_production DEVICES sim MODULE wrong_${chapter} STEP 5_production
+  BUDGET divisions_per_warp FAILS_WITH "^over budget.*integer divisions per warp")

@@ -19,6 +19,20 @@ struct Case {
   Layout output;
 };
 
+Trial make_trial(const Case& given, Random& random);
+
+/// A transpose hands any input through, so its values can simply be their own coordinates.
+Probe make_probe() {
+  constexpr int kSide = 128;
+  const auto make = [] {
+    Random random;
+    return make_trial({1, kSide, kSide}, random);
+  };
+  return {"input", "patterned input", kSide, kSide, false, [=](const std::vector<float>& input) {
+            return transposed(output_for({{"input", input}}, make), kSide);
+          }};
+}
+
 Trial make_trial(const Case& given, Random& random) {
   const auto spec = [&](std::int64_t height, std::int64_t width, Layout layout) {
     layout.group_rows = layout.group_gap == 0 ? 0 : height;
@@ -57,6 +71,7 @@ Trial make_trial(const Case& given, Random& random) {
       {"the elements are copied in their old order: rows and columns never swap.",
        [&input](const std::vector<float>& actual) { return actual == input.initial_values(); }}};
   trial.expect(output, std::move(moved));
+  trial.set_probes({make_probe()});
   return trial;
 }
 

@@ -11,3 +11,5 @@ expect_mistake_rejected(one_group_per_thread 4_channels_last "^never written")
 
 expect_over_budget(1_block_per_group 2_split_reduction "blocks is 8 ")
 expect_over_budget(2_split_reduction 3_cluster "times `input` is read is 2 ")
+add_answer_test(no_butterfly 5_channel_rms
+  BUDGET butterfly_shuffles FAILS_WITH "^over budget.*shuffles per warp is 0 ")

@@ -13,3 +13,8 @@ expect_mistake_rejected(rounded_twice 3_online "precision is lost")
 expect_over_budget(2_safe 3_online "is read is 3 ")
 expect_over_budget(3_online 4_row_on_chip "is read is 2 ")
 expect_over_budget(3_online 5_cluster "is read is 2 ")
+add_grading_test(budget.exponentials_twice DEVICES sim
+  MODULE solution_${chapter}_3_online STEP 4_row_on_chip
+  BUDGET exponentials_per_element FAILS_WITH "^over budget.*per element of .input. is 2")
+add_answer_test(fetches_the_summaries 5_cluster
+  BUDGET remote_loads FAILS_WITH "^over budget.*loads from another block")

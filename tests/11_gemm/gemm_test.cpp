@@ -35,6 +35,7 @@ struct Case {
   bool gate_is_fp32 = false;
   bool in_place = false;  // The output is the residual.
   int tail_depth = 0;
+  bool has_reference = true;  // A case that is only counted needs none.
   Layout input, tail, weight, bias, output, residual, gate;
 };
 
@@ -146,12 +147,8 @@ Call make_call(const Case& given, Random& random) {
   args.output = output->rows();
 
   trial.call("gemm", args);
-  trial.expect(*output, gemm_expectation(operands));
+  if (given.has_reference) trial.expect(*output, gemm_expectation(operands));
   return {std::move(trial), args};
-}
-
-::testing::AssertionResult passes(const Case& given, Random& random) {
-  return passes(make_call(given, random).trial);
 }
 
 /// The step's limit called @p name, or @p otherwise.
@@ -167,6 +164,42 @@ Case shape(std::int64_t rows, std::int64_t columns, std::int64_t depth) {
   return {std::min(static_cast<int>(rows), limit("max_rows", gemm::kSideLimit)),
           round_up(columns, limit("column_multiple", 1)),
           round_up(depth, limit("depth_multiple", 1))};
+}
+
+/// Makes a trial of @p given, whose output is not judged.
+Trial::Maker unjudged(Case given) {
+  given.has_reference = false;
+  return [=] {
+    Random random;
+    return make_call(given, random).trial;
+  };
+}
+
+/// With the identity matrix for one operand and a bias of zeros, the output is the other operand.
+std::vector<Probe> make_probes() {
+  std::vector<Probe> probes;
+  // A stride that is too long leaves a whole tile, and faults. The small size stays within it.
+  for (const int side : {32, 128}) {
+    const Case given = shape(side, side, side);
+    const auto multiply = [=](const std::vector<float>& input, const std::vector<float>& weight) {
+      return output_for({{"input", input}, {"weight", weight}, {"bias", std::vector<float>(side)}},
+                        unjudged(given));
+    };
+    probes.push_back({"input", "`weight` as the identity matrix", given.rows, side, true,
+                      [=](const auto& input) { return multiply(input, diagonal(side, side)); }});
+    if (given.rows < side) continue;
+    probes.push_back(
+        {"weight", "`input` as the identity matrix", side, side, true, [=](const auto& weight) {
+           return transposed(multiply(diagonal(side, side), weight), side);
+         }});
+  }
+  return probes;
+}
+
+::testing::AssertionResult passes(const Case& given, Random& random) {
+  Trial trial = make_call(given, random).trial;
+  trial.set_probes(make_probes());
+  return passes(trial);
 }
 
 TEST(Gemm, OneTile) {
@@ -467,6 +500,11 @@ Trial make_measured_trial(Size size, Random& random) {
   }
   Trial trial = make_call(given, random).trial;
   if (!is_gemv) trial.set_flops(2.0 * given.rows * given.columns * given.depth);
+  // A pipeline shows only over more k-tiles than it has stages.
+  trial.count_instead("mma_beside_copies", unjudged({128, 128, 512}));
+  // 2 x 100 tiles of 128 x 256, and 100 x 2. To go along the long side first is bad in either.
+  trial.count_instead("wave_tiles", unjudged({128 + 1, 99 * 256 + 8, 8}));
+  trial.count_instead("wave_tiles", unjudged({99 * 128 + 1, 256 + 8, 8}));
   return trial;
 }
 

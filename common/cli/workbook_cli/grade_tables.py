@@ -57,7 +57,7 @@ def _show_times(title: str, grades: Sequence[Grade], before: Grade | None) -> No
             speed = [figure(time), *_rates(timing, in_flops), gain, _budget(timing)]
         rows.append((grade.step.name, _error(grade), *speed, _verdict(grade)))
     rate = ">TFLOP/s" if in_flops else ">GB/s"
-    headers = ("step", ">error (ulp)", ">µs", rate, ">of a copy", ">gain", ">budget", "verdict")
+    headers = ("step", ">tolerance used", ">µs", rate, ">of a copy", ">gain", ">budget", "verdict")
     display.table(f"{title}, timed on {cases}" if cases else title, headers, rows)
 
 
@@ -94,7 +94,7 @@ def _show_counts(title: str, grades: Sequence[Grade]) -> None:
             for metric in grade.all("metric")
         )
         rows.append((grade.step.name, _error(grade), counts, speed, _verdict(grade)))
-    headers = ("step", ">error (ulp)", "counts (budget)", ">recorded*", "verdict")
+    headers = ("step", ">tolerance used", "counts (budget)", ">recorded*", "verdict")
     shown = [i for i, header in enumerate(headers) if recorded_cases or "*" not in header]
     display.table(title, [headers[i] for i in shown], [[row[i] for i in shown] for row in rows])
     if recorded_cases:
@@ -115,11 +115,11 @@ def _show_findings(title: str, grades: Sequence[Grade]) -> None:
 
 
 def _error(grade: Grade) -> str:
-    """The largest error in the type that every step of the chapter is tested in: the first."""
+    """The largest error of any element, as a share of what that element is allowed."""
     errors = grade.all("error")
     if not errors or not (grade.passed or grade.verdict == "over budget"):
         return ""
-    return figure(max(error["ulps"] for error in errors if error["dtype"] == errors[0]["dtype"]))
+    return f"{max(error['share'] for error in errors):.1%}"
 
 
 def _verdict(grade: Grade) -> Cell:

@@ -1,0 +1,9 @@
+// Other ways to fill one gap of a step. tests/join_skeletons.py compiles them.
+
+// ANSWER every_thread_for_itself: 4_from_positions, gap 2
+for (int pair = column / 2; pair < column / 2 + kPairs; ++pair) {
+  const double turns =
+      angle_of(args.positions, static_cast<int>(token), pair) * (std::numbers::inv_pi / 2);
+  sincospif(2 * static_cast<float>(turns - rint(turns)), &sines[pair], &cosines[pair]);
+}
+__syncthreads();
