@@ -8,6 +8,7 @@
 
 #include "cases.h"
 #include "harness/suite.h"
+#include "probes.h"
 
 namespace workbook::harness {
 namespace {
@@ -57,7 +58,9 @@ constexpr MaskCase kLowestOnAll{"the lowest value on all that are left", [](int 
                                 }};
 
 ::testing::AssertionResult passes(const Case& given, Random& random) {
-  return passes(make_call(given, random).trial);
+  Trial trial = make_call(given, random).trial;
+  trial.set_probes({probe_of_values(given.head_size), probe_of_scores(given.head_size)});
+  return passes(trial);
 }
 
 /// The step's limit called @p name, or @p otherwise.
