@@ -13,6 +13,7 @@ from workbook_cli import (
     gpu,
     grade_tables,
     grader,
+    idea_counts,
     manifest,
     progress,
     toolchain,
@@ -148,6 +149,8 @@ def _run(step: Step, device: Device, request: Request) -> Grade:
         grade = grader.run(step, device, module, [*flags, "--time"] if device == "gpu" else flags)
         if grade.passed and request.sanitize:
             grade.failure = _sanitize(step, module)
+    if grade.passed and device == "gpu" and step.is_in_course and not request.solution:
+        grade.failure = idea_counts.missed_budget(step, module)
     return grade
 
 

@@ -1,0 +1,77 @@
+"""The speed budgets against the recorded times, and how budgets and errors reach the learner."""
+
+import json
+import re
+
+import pytest
+
+from workbook_cli import build, check, grade_tables, grader, manifest, results
+from workbook_cli.grader import Grade
+from workbook_cli.paths import MANIFEST
+
+# The other steps were recorded as `ours`, or at several sizes. These are the cases that are timed.
+CASES = {
+    "10_softmax_1_naive": "16384x4096 bf16",
+    "10_softmax_2_safe": "16384x4096 bf16",
+    "10_softmax_3_online": "16384x4096 bf16",
+    "13_backward_1_activation": "8192x5120 bf16 GEGLU erf",
+    "13_backward_6_adaln": "4096x3072 bf16 AdaLN, all gradients",
+    "13_backward_7_qk_norm_rope": "4608x24x128 bf16 QK-norm, FLUX.1",
+}
+# Each of these is faster than the step before by enough for a time to tell them apart.
+GAINS = ["1 2", "1 3", "1 4", "2 2", "3 2", "3 4", "3 6", "4 2", "4 3", "5 2", "6 2", "7 2", "8 2"]
+GAINS += ["8 3", "11 3", "11 4", "11 5", "11 6", "11 7", "12 3", "12 4", "13 3"]
+
+
+def budget_of(step):
+    chapters = json.loads(MANIFEST.read_text())["chapters"]
+    [steps] = [chapter["steps"] for chapter in chapters if chapter["name"] == step.chapter]
+    [entry] = [entry for entry in steps if entry["name"] == step.name]
+    return entry.get("min_tflops") or entry["min_copy_share"]
+
+
+def recorded_speed(rows, step):
+    case, times = results.ladder(rows, step)
+    if step.id in CASES:
+        case = CASES[step.id]
+        times = results.times_by_case(rows, step.chapter.partition("_")[2])[case]
+    time = times.get(results.impl_of(step)) or times["ours"]
+    flops = results.flops_of(rows, case)
+    return flops / time / 1e6 if flops else times["copy"] / time
+
+
+def test_each_speed_budget_leaves_the_solution_room_and_fails_a_slower_step():
+    rows = results.load()
+    for step in manifest.kernel_steps(manifest.all_steps(), "this test"):
+        assert budget_of(step) <= 0.9 * recorded_speed(rows, step), step.id
+        if step.arguments in GAINS:
+            assert budget_of(step) > recorded_speed(rows, manifest.step_before(step)), step.id
+
+
+@pytest.mark.parametrize(
+    ("on_simulator", "failure"),
+    [
+        ("over budget: the first wave", "over budget: the first wave"),
+        ("unsupported at 9_persistent.cu:5: an instruction", None),
+        (None, None),
+    ],
+)
+def test_a_step_that_is_fast_enough_on_a_gpu_must_also_meet_its_counts(
+    monkeypatch, on_simulator, failure
+):
+    def run(step, device, module, flags):
+        return Grade(step, device, on_simulator if device == "sim" else None)
+
+    monkeypatch.setattr(build, "build", lambda targets: None)
+    monkeypatch.setattr(grader, "run", run)
+    (step,) = manifest.select("11", "9")
+    assert check._run(step, "gpu", check.Request()).failure == failure
+
+
+def test_the_error_column_is_the_largest_share_of_a_tolerance(capsys):
+    (step,) = manifest.select("13", "9")
+    errors = [{"event": "error", "share": share} for share in (0.25, 0.625, 0.0)]
+    grade_tables.show_ladder("Ladder", [Grade(step, "sim", events=errors)])
+    output = capsys.readouterr().out
+    assert "tolerance used" in output
+    assert re.search(r"9_cross_entropy +62\.5% ", output)
