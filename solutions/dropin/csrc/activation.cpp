@@ -33,8 +33,7 @@ using workbook::activation::kWidthLimit;
 Function function_numbered(std::int64_t number) {
   const auto function = static_cast<Function>(number);
   if (static_cast<std::int64_t>(function) == number && is_known(function)) return function;
-  throw std::invalid_argument("ltx_kernels: no activation has the number " +
-                              std::to_string(number));
+  throw_value_error("ltx_kernels: no activation has the number " + std::to_string(number));
 }
 
 /// Enqueues the kernel. @p gate and @p value lie in @p sources, whose second entry may be null.
@@ -149,7 +148,7 @@ class PackedInput {
       : whole_("input", std::move(input), Access::kRead), gate_is_second_(gate_is_second) {
     check_input(whole_, kWidthLimit);
     if (whole_.width() % 2 != 0) {
-      throw std::invalid_argument(
+      throw_value_error(
           "ltx_kernels: the last dimension of input holds the gate and the value, so it must be "
           "even, but it is " +
           std::to_string(whole_.width()));
