@@ -73,7 +73,14 @@ def test_every_function_whose_calls_we_skip_is_watched(name, monkeypatch):
     skipped = {function for function in calls[0] - calls[1] if id(function) in public}
     assert skipped
     # These compute nothing from a tensor's values, and attention is watched where it is chosen.
-    others = ("promote_types", "empty_like", "zeros_like", "scaled_dot_product_attention")
+    others = (
+        "promote_types",
+        "arange",
+        "ones",
+        "empty_like",
+        "zeros_like",
+        "scaled_dot_product_attention",
+    )
     assert {function.__name__ for function in skipped - watched} <= set(others)
 
 

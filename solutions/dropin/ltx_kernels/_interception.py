@@ -43,6 +43,12 @@ def _objection_to_functions() -> str:
     return ""
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    """Where torch 2.10 traces this question, it always says yes. So it is run instead."""
+    return torch.compiler.is_exporting()
+
+
 def has_function_mode() -> bool:
     """Whether a TorchFunctionMode is active, besides the one that sets the default device."""
     return _len_torch_function_stack() > 0 and any(
@@ -55,7 +61,7 @@ def objection_to_context() -> str:
     if has_function_mode():
         return "a TorchFunctionMode intercepts torch's functions"
     if torch.compiler.is_compiling():
-        if torch.compiler.is_exporting():
+        if _is_exporting():
             return "the model is being exported"
         # torch.compile guards on each of these comparisons.
         pairs = zip(WATCHED, _ORIGINALS, strict=True)
