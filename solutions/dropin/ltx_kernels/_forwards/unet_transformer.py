@@ -15,9 +15,9 @@ from .._fused.images import (
     to_tokens,
 )
 from .._fused.memory_format import (
+    Scope,
     channels_last_inside,
     has_channels_last_weight,
-    scope,
 )
 from .._fused.plain import is_ours
 from .._fused.stream import gated_add, gated_add_and_norm, modulated_norm
@@ -153,7 +153,7 @@ def _transformer(
     else:
         hidden = to_tokens(convolve(model.proj_in, hidden))
 
-    with scope(is_open=False):
+    with Scope(is_open=False):
         hidden = _blocks(
             model,
             hidden,

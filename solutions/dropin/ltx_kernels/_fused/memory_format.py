@@ -5,12 +5,10 @@ Inside, results stay channels-last from block to block. The scope's own result l
 format that the stock forward gives it, because the caller may `view` it.
 """
 
-import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator
-from types import SimpleNamespace
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,33 +24,39 @@ from .observers import OBSERVED, has_observers_within
 StockFormat = Callable[[Any, Tensor], bool]
 
 
-class _Scope(threading.local):
+class _State:
     is_open = False
 
 
-_scope = _Scope()
+class _ThreadState(_State, threading.local):
+    pass
+
+
+_state = _ThreadState()
 # torch.compile cannot follow a thread's own variables. In a graph this one's changes cancel out.
-_traced_scope = SimpleNamespace(is_open=False)
+_traced_state = _State()
 
 
-def _current_scope() -> Any:
-    return _traced_scope if torch.compiler.is_compiling() else _scope
+def _current_state() -> _State:
+    return _traced_state if torch.compiler.is_compiling() else _state
 
 
 def is_in_scope() -> bool:
     """Whether only our forwards, and stock code that takes any format, will see a result."""
-    return bool(_current_scope().is_open)
+    return _current_state().is_open
 
 
-@contextlib.contextmanager
-def scope(*, is_open: bool) -> Iterator[None]:
+class Scope:
     """Opens a scope, or suspends one while code runs that `has_observers_within` passes over."""
-    current = _current_scope()
-    was_open, current.is_open = current.is_open, is_open
-    try:
-        yield
-    finally:
-        current.is_open = was_open
+
+    def __init__(self, *, is_open: bool) -> None:
+        self._is_open, self._was_open = is_open, is_in_scope()
+
+    def __enter__(self) -> None:
+        _current_state().is_open = self._is_open
+
+    def __exit__(self, *_error: object) -> None:
+        _current_state().is_open = self._was_open
 
 
 def objection_to_observers(module: nn.Module) -> str:
@@ -80,7 +84,7 @@ def channels_last_inside(
         def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if stock_format is None or is_in_scope():
                 return ours(module, *args, **kwargs)
-            with scope(is_open=True):
+            with Scope(is_open=True):
                 result = ours(module, *args, **kwargs)
             is_last = stock_format(module, args[0] if args else kwargs[input_name])
             return _converted(result, channels_last if is_last else contiguous)

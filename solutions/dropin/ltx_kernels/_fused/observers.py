@@ -8,6 +8,7 @@ import functools
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
@@ -37,8 +38,11 @@ def has_observers_within(module: nn.Module) -> bool:
     return False
 
 
-def _is_from_library(thing: Any) -> bool:
-    return thing.__module__.startswith(_LIBRARIES) and not hasattr(thing, "__wrapped__")
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_from_library(kind: type) -> bool:
+    """Whether the code of a class of modules, processors or hooks is from one of _LIBRARIES."""
+    code = getattr(kind, "forward", kind)
+    return code.__module__.startswith(_LIBRARIES) and not hasattr(code, "__wrapped__")
 
 
 def _runs_other_code(module: Any) -> bool:
@@ -48,7 +52,7 @@ def _runs_other_code(module: Any) -> bool:
     if "processor" in attributes and not _is_from_library(type(module.processor)):
         return True
     # Quantisers bring Linears of their own.
-    if not _is_from_library(type(module).forward) and not isinstance(module, nn.Linear):
+    if not _is_from_library(type(module)) and not isinstance(module, nn.Linear):
         return True
     return "forward" in attributes and not (
         _is_own(module, module.forward) or _has_only_known_hooks(module)
