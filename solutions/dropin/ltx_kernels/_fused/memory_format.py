@@ -25,7 +25,8 @@ StockFormat = Callable[[Any, Tensor], bool]
 
 
 class _State:
-    is_open = False
+    def __init__(self) -> None:
+        self.is_open = False
 
 
 class _ThreadState(_State, threading.local):
