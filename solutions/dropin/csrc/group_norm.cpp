@@ -57,13 +57,15 @@ View view_of(const Operand& images) {
 class ChannelOperand {
  public:
   ChannelOperand(const char* name, OptionalTensor tensor, const Operand& input,
-                 const std::optional<Operand>& out) {
+                 const std::optional<Operand>& out, Norm norm) {
     if (!tensor) return;
     Operand& given = operand_.emplace(name, std::move(*tensor), Access::kRead);
     check_same_kind_or_fp32(given, input);
     const std::size_t axis = channel_axis_of(given, input);
     if (out) check_disjoint(*out, given);
-    if (given.sizes[axis] > 1 && given.strides[axis] != 1) {
+    // GroupNorm reads these one by one, and the other norms in vectors.
+    if ((given.sizes[axis] > 1 && given.strides[axis] != 1) ||
+        (norm != Norm::kGroup && is_worth_aligning(given, input))) {
       std::vector<std::int64_t> strides(given.sizes.size(), 1);
       if (axis == 1) strides[0] = given.sizes[1];
       Operand adjacent = allocate_like(given, strides);
@@ -140,12 +142,12 @@ Tensor run(Tensor input_tensor, Request request, OptionalTensor out_tensor) {
     check_output(*out, input);
     check_same_or_disjoint(*out, input);
   }
-  const ChannelOperand table("add", std::move(request.table), input, out);
-  const ChannelOperand embedding("add", std::move(request.embedding), input, out);
-  const ChannelOperand weight("weight", std::move(request.weight), input, out);
-  const ChannelOperand scale("scale", std::move(request.scale), input, out);
+  const ChannelOperand table("add", std::move(request.table), input, out, request.norm);
+  const ChannelOperand embedding("add", std::move(request.embedding), input, out, request.norm);
+  const ChannelOperand weight("weight", std::move(request.weight), input, out, request.norm);
+  const ChannelOperand scale("scale", std::move(request.scale), input, out, request.norm);
   const ChannelOperand bias(request.norm == Norm::kGroup ? "bias" : "shift",
-                            std::move(request.bias), input, out);
+                            std::move(request.bias), input, out, request.norm);
   if (!out) out = allocate_images(input);
   if (input.count() == 0) return std::move(out->tensor);
 

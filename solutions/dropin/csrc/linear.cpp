@@ -50,16 +50,6 @@ std::optional<std::int64_t> row_stride_of(const Operand& operand) {
   return stride;
 }
 
-/// Whether TMA cannot address these rows, although it could address those of a copy.
-bool is_misaligned(const Operand& operand, std::int64_t stride) {
-  constexpr int kAlignment = 16;
-  const auto is_whole = [&](std::int64_t elements) {
-    return elements * size_of(operand.dtype) % kAlignment == 0;
-  };
-  return is_whole(operand.width()) &&
-         (reinterpret_cast<std::uintptr_t>(operand.data) % kAlignment != 0 || !is_whole(stride));
-}
-
 /**
  * @brief A tensor as one matrix: the caller's own if its rows are evenly spaced, or else a
  * temporary.
@@ -71,7 +61,7 @@ class StagedMatrix : public StagedRows {
  public:
   StagedMatrix(const Operand& original, Access access, bool is_tiled) : StagedRows(original) {
     std::optional<std::int64_t> stride = row_stride_of(original);
-    if (stride && is_tiled && is_misaligned(original, *stride)) stride.reset();
+    if (stride && is_tiled && is_misaligned(original, original.width(), *stride)) stride.reset();
     if (!stride) {
       const Operand& temporary = temporary_.emplace(allocate_contiguous(original));
       if (access == Access::kRead) copy_elements(original, temporary);

@@ -125,6 +125,21 @@ std::int64_t Operand::extent_bytes() const {
   return is_bool ? elements : elements * size_of(dtype);
 }
 
+bool is_misaligned(const Operand& operand, std::int64_t width, std::int64_t stride) {
+  constexpr int kAlignment = 16;
+  const auto is_whole = [&](std::int64_t elements) {
+    return elements * size_of(operand.dtype) % kAlignment == 0;
+  };
+  return is_whole(width) &&
+         (reinterpret_cast<std::uintptr_t>(operand.data) % kAlignment != 0 || !is_whole(stride));
+}
+
+bool is_worth_aligning(const Operand& parameter, const Operand& input) {
+  constexpr std::int64_t kLeastUses = 256;  // Of each element. Fewer rows take a few microseconds.
+  const std::int64_t count = parameter.count();
+  return is_misaligned(parameter, count, 0) && input.count() >= kLeastUses * count;
+}
+
 Operand allocate_like(const Operand& model, std::span<const std::int64_t> strides) {
   return allocate(model.name, model.device, model.dtype, model.sizes, strides);
 }

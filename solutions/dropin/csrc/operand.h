@@ -71,6 +71,16 @@ struct Operand {
   Operand(const char* name, Tensor&& source, workbook::DType dtype, Access access);
 };
 
+/// Whether 16-byte vectors cannot address rows of this @p width and @p stride, but could in a copy.
+bool is_misaligned(const Operand& operand, std::int64_t width, std::int64_t stride);
+
+/**
+ * @brief Whether @p parameter is misaligned, and @p input large enough to pay for a copy of it.
+ *
+ * One misaligned weight, as an offloader packs them, would cost a kernel its vectors throughout.
+ */
+bool is_worth_aligning(const Operand& parameter, const Operand& input);
+
 /// Returns an uninitialised tensor with the name, shape, dtype and device of @p model.
 Operand allocate_like(const Operand& model, std::span<const std::int64_t> strides);
 

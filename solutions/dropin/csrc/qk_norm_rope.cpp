@@ -17,6 +17,7 @@
 #include "operators/qk_norm_rope_backward.h"
 #include "rope_operands.h"
 #include "row_order.h"
+#include "sample_rows.h"
 
 namespace ltx_kernels {
 namespace {
@@ -229,17 +230,15 @@ class Call {
     kernel::Args args;  ///< They lack only the outputs.
 
    private:
-    static const void* stage(const std::optional<Operand>& weight,
-                             std::optional<StagedRows>& staged) {
-      return weight ? staged.emplace(RowOrder(*weight), *weight, Access::kRead).source().data
-                    : nullptr;
+    const void* stage(const std::optional<Operand>& weight, std::optional<SampleRows>& staged) {
+      return weight ? staged.emplace(*weight, call_.query_, Access::kRead).source().data : nullptr;
     }
 
     const Call& call_;
     StagedHeads queries_;
     std::optional<StagedHeads> keys_;
-    std::optional<StagedRows> query_weight_;
-    std::optional<StagedRows> key_weight_;
+    std::optional<SampleRows> query_weight_;
+    std::optional<SampleRows> key_weight_;
   };
 
   Operand query_;

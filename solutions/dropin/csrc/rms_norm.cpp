@@ -14,6 +14,7 @@
 #include "checks.h"
 #include "operand.h"
 #include "row_order.h"
+#include "sample_rows.h"
 
 namespace ltx_kernels {
 namespace {
@@ -48,7 +49,8 @@ struct Inputs {
   double epsilon;
 };
 
-const Operand* operand_of(const std::optional<StagedRows>& staged) {
+template <typename Staged>
+const Operand* operand_of(const std::optional<Staged>& staged) {
   return staged ? &staged->operand() : nullptr;
 }
 
@@ -67,9 +69,9 @@ void normalise(const Inputs& inputs, const RowOrder& order, const Operand& out,
                                 .epsilon = static_cast<float>(inputs.epsilon),
                                 .input = input.source(),
                                 .output = output.destination()};
-  std::optional<StagedRows> weight;
+  std::optional<SampleRows> weight;
   if (inputs.weight) {
-    weight.emplace(RowOrder(*inputs.weight), *inputs.weight, Access::kRead);
+    weight.emplace(*inputs.weight, inputs.input, Access::kRead);
     args.weight = weight->source().data;
     args.weight_dtype = inputs.weight->dtype;
   }

@@ -44,7 +44,7 @@ std::int64_t tokens_per_sample(const Operand& input) {
 SampleRows::SampleRows(const Operand& original, const Operand& input, Access access)
     : StagedRows(original) {
   std::optional<workbook::Rows> rows = fold(original, input);
-  if (!rows) {
+  if (!rows || is_worth_aligning(original, input)) {
     const Operand& temporary = temporary_.emplace(allocate_contiguous(original));
     if (access == Access::kRead) copy_elements(original, temporary);
     rows = fold(temporary, input);

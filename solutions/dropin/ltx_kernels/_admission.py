@@ -21,16 +21,11 @@ NEEDS_GRADIENT = "a gradient is needed"
 AUTOCAST = "autocast is on"
 
 
-def is_dense(tensor: Tensor) -> bool:
-    """Whether sizes and strides describe `tensor`."""
-    return tensor.layout is torch.strided and not tensor.is_nested
-
-
 def objection_to_input(input: Any) -> str:
     """Why no kernel can take `input`, or ""."""
     if type(input) not in PLAIN_TYPES:
         return "the input is a tensor subclass"
-    if not is_dense(input):
+    if input.is_nested or input.layout is not torch.strided:
         return "the input is nested or sparse"
     if objection := objection_to_device(input.device):
         return str(objection)

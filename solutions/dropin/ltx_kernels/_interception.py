@@ -51,14 +51,12 @@ def _is_exporting() -> bool:
 
 def has_function_mode() -> bool:
     """Whether a TorchFunctionMode is active, besides the one that sets the default device."""
-    return _len_torch_function_stack() > 0 and any(
-        type(mode) is not DeviceContext for mode in _get_current_function_mode_stack()
-    )
+    return any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
 
 
 def objection_to_context() -> str:
     """Why no patched module may run our forward just now, or ""."""
-    if has_function_mode():
+    if _len_torch_function_stack() and has_function_mode():
         return "a TorchFunctionMode intercepts torch's functions"
     if torch.compiler.is_compiling():
         if _is_exporting():

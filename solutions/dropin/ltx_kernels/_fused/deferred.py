@@ -16,7 +16,7 @@ from .._admission import AUTOCAST
 from .._binding import USAGE, Forward
 from .._usage import admit
 from .linears import call_linear, linear_of_joined, run_linear, suits_kernel
-from .plain import is_ours, is_plain
+from .plain import is_ours, is_plain, weight_and_bias
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ Branch = Tensor | Deferred
 def defer(linear: Any, input: Tensor, tail: Tensor | None = None) -> Branch:
     """Stands for `linear(input)`, or with a `tail` for `linear(torch.cat([input, tail], -1))`."""
     if suits_kernel(linear, input, tail):
-        return Deferred(input, linear.weight, linear.bias, tail)
+        return Deferred(input, *weight_and_bias(linear), tail)
     return call_linear(linear, input) if tail is None else linear_of_joined(linear, input, tail)
 
 

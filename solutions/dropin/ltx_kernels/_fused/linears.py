@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from .. import _linear
 from .._activation import gelu
@@ -14,7 +14,7 @@ from .._admission import is_autocast_away, may_cache_products
 from .._library import objection_to_wgmma
 from .._usage import admit_step
 from .lora import adapted_linears, read_adapted
-from .plain import is_plain, objection_to_operands
+from .plain import is_plain, objection_to_operands, weight_and_bias
 
 #: Up to this many rows a Linear only reads its weight, and our kernel does that faster.
 _FEW_ROWS = 8
@@ -26,11 +26,12 @@ _VECTOR = 8
 
 def is_plain_linear(linear: Any, input: Tensor, *, differentiable: bool = False) -> bool:
     """Whether `linear(input)` is just a product with its weight and a sum with its bias."""
+    if not is_plain(linear, nn.Linear):
+        return False
+    weight, bias = weight_and_bias(linear)
     return (
-        is_plain(linear, nn.Linear)
-        and not objection_to_operands(
-            input, linear.weight, linear.bias, differentiable=differentiable
-        )
+        not objection_to_operands(input, weight, bias, differentiable=differentiable)
+        and weight.layout is torch.strided
         and not is_autocast_away(input)
     )
 
@@ -42,8 +43,8 @@ def suits_kernel(linear: Any, input: Tensor, tail: Tensor | None = None) -> bool
     comparing them would become a guard, and each side of each threshold would need its own graph.
     """
     rows = math.prod(input.shape[:-1])
-    beyond_few = statically_known_true(rows > _FEW_ROWS)
-    if (beyond_few and statically_known_true(rows < LEAST_ROWS)) or input.dtype == torch.float32:
+    may_be_small = has_static_value(rows) and rows > _FEW_ROWS
+    if (may_be_small and rows < LEAST_ROWS) or input.dtype == torch.float32:
         return False
     if not is_plain_linear(linear, input) or objection_to_wgmma(input.device):
         return False
@@ -51,19 +52,20 @@ def suits_kernel(linear: Any, input: Tensor, tail: Tensor | None = None) -> bool
         objection_to_operands(input, tail) or input.shape[:-1] != tail.shape[:-1]
     ):
         return False
-    columns, depth = linear.weight.shape
+    weight, _ = weight_and_bias(linear)
+    columns, depth = weight.shape
     return bool(
-        not (beyond_few and statically_known_true(rows * columns * depth < LEAST_PRODUCTS))
+        not (may_be_small and rows * columns * depth < LEAST_PRODUCTS)
         and columns % (2 * _VECTOR) == 0
         and depth % _VECTOR == input.shape[-1] % _VECTOR == 0
-        and linear.weight.stride(1) == 1
+        and weight.stride(1) == 1
     )
 
 
 def run_linear(linear: Any, input: Tensor) -> Tensor:
     """Returns `linear(input)`."""
     if suits_kernel(linear, input):
-        return _linear.linear(input, linear.weight, linear.bias)
+        return _linear.linear(input, *weight_and_bias(linear))
     return call_linear(linear, input)
 
 

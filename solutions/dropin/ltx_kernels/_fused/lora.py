@@ -57,6 +57,7 @@ def read_adapted(layer: Any, input: Tensor) -> Adapted | None:
     if (
         objection_to_operands(input, adapted.weight, adapted.bias, differentiable=True)
         or objection_to_operands(input, adapted.down, adapted.up, fp32=fp32, differentiable=True)
+        or adapted.weight.layout is not torch.strided
         or is_autocast_away(input)
     ):
         return None

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
-from .plain import is_ours, objection_to_operands
+from .plain import is_ours, objection_to_operands, weight_and_bias
 
 #: What torch takes eps=None to mean for bf16, fp16 and fp32, since it computes them all in fp32.
 DEFAULT_EPS = torch.finfo(torch.float32).eps
@@ -37,7 +37,7 @@ def read_norm(module: Any, input: Tensor, width: int | None = None) -> Norm | No
     name = type(module).__name__
     if name not in ("RMSNorm", "LayerNorm", "FP32LayerNorm"):
         return None
-    weight, bias = module.weight, getattr(module, "bias", None)
+    weight, bias = weight_and_bias(module)
     row = (input.shape[-1] if width is None else width,)
     fp32 = name == "FP32LayerNorm" or _is_any_autocast_enabled()
     if (

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from .._admission import NEEDS_GRADIENT, PLAIN_TYPES, is_dense, is_training, objection_to_input
+from .._admission import NEEDS_GRADIENT, PLAIN_TYPES, is_training, objection_to_input
 from .._binding import USAGE
 
 
@@ -39,6 +39,14 @@ def is_plain(module: Any, torch_class: type[nn.Module]) -> bool:
         and only_runs(module, torch_class.forward)
         and _is_from_torch(torch_class.forward, torch_class)
     )
+
+
+def weight_and_bias(layer: Any) -> tuple[Any, Any]:
+    """Reads both without Module.__getattr__, which would cost a microsecond for each."""
+    parameters = layer._parameters
+    if "weight" in parameters and "bias" in parameters:
+        return parameters["weight"], parameters["bias"]
+    return layer.weight, getattr(layer, "bias", None)
 
 
 def has_torchs_method(module: Any, name: str) -> bool:
@@ -77,8 +85,6 @@ def objection_to_operands(
             continue
         if type(operand) not in PLAIN_TYPES:
             return "an operand is a tensor subclass"
-        if not is_dense(operand):
-            return "an operand is nested or sparse"
         if operand.device != device:
             return "an operand is on another device than the input"
         if operand.dtype != dtype and not (fp32 and operand.dtype == torch.float32):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._admission import PLAIN_TYPES, is_dense
+from .._admission import PLAIN_TYPES
 from . import NotCapturableError
 
 CONSTANT_TYPES = (type(None), bool, int, float, str, torch.dtype, torch.device, enum.Enum)
@@ -43,7 +43,7 @@ class Call:
 
     def _describe(self, value: Any) -> Hashable:
         kind = type(value)
-        if kind in PLAIN_TYPES and is_dense(value):
+        if kind in PLAIN_TYPES and value.layout is torch.strided and not value.is_nested:
             place = self._places.setdefault(id(value), len(self.tensors))
             if place == len(self.tensors):
                 self.tensors.append(value)
