@@ -83,6 +83,7 @@ TEST_F(Counts, RecordsNameTheKernelAndItsBuffers) {
 template <typename Element>
 __global__ void bank_pattern(void* output, unsigned stride, unsigned sharers) {
   __shared__ Element tile[1100];
+  output = static_cast<Element*>(output) + std::size_t{blockIdx.x} * blockDim.x;
   tile[std::size_t{threadIdx.x} * stride] = static_cast<Element*>(output)[0];  // spread
   __syncthreads();
   const unsigned index = threadIdx.x / sharers * stride;
