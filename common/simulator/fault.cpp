@@ -35,6 +35,12 @@ std::string_view title(FaultKind kind) {
       return "Failed assertion";
     case FaultKind::kWgmmaOrder:
       return "Missing wgmma fence or wait";
+    case FaultKind::kGlobalRace:
+      return "Global-memory race";
+    case FaultKind::kUnwrittenGlobal:
+      return "Read of unwritten global memory";
+    case FaultKind::kLimit:
+      return "Limit exceeded";
     case FaultKind::kUnsupported:
       break;
   }

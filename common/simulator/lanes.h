@@ -55,6 +55,16 @@ inline LaneMask lanes_where(LaneMask lanes, Test test) {
   return found;
 }
 
+/// Whether all 32 lanes take part, and each of @p addresses is @p bytes past the one before it.
+inline bool is_dense(const Lanes& addresses, LaneMask lanes, std::uint64_t bytes) {
+  if (lanes != kAllLanes || addresses.back() - addresses.front() != (kWarpSize - 1) * bytes)
+    return false;
+  std::uint64_t differences = 0;
+  for (int lane = 1; lane < kWarpSize - 1; ++lane)
+    differences |= addresses[lane] - addresses[lane - 1] - bytes;
+  return differences == 0;
+}
+
 /// Reads a register's bits as a @p Value.
 template <typename Value>
 constexpr Value from_bits(std::uint64_t bits) {

@@ -117,6 +117,13 @@ struct Trace {
 /// Makes later launches keep a Trace, or no longer.
 void set_tracing(bool is_on);
 
+/// Makes later launches run their blocks from last to first, or no longer. A kernel that may wait
+/// in a loop for another block keeps the usual order.
+void set_blocks_reversed(bool is_on);
+
+/// Makes a range of a `cudaMalloc` allocation count as unwritten again, whatever it holds.
+void mark_unwritten(const void* data, std::size_t bytes);
+
 /// One finished kernel launch.
 struct LaunchRecord {
   std::string kernel;              ///< The demangled name.
@@ -126,7 +133,10 @@ struct LaunchRecord {
   std::vector<LineCount> counts;   ///< Ordered by line.
   std::uint64_t instructions = 0;  ///< PTX instructions, counted once for each warp that runs one.
   dim3 cluster;                    ///< Blocks in a cluster.
-  Trace trace;                     ///< Empty unless set_tracing() asked for it.
+  /// Whether set_blocks_reversed() may change more than the rounding of its sums: its blocks use
+  /// the results of atomics, exchange values, or make volatile accesses.
+  bool may_depend_on_block_order = false;
+  Trace trace;  ///< Empty unless set_tracing() asked for it.
 };
 
 /// Returns the launches since the last call (the newest 1024 at most), and forgets them.
@@ -137,7 +147,7 @@ enum class FaultKind {
   kOutOfBounds,
   kMisaligned,
   kUnwrittenShared,
-  kRace,
+  kRace,           ///< In shared memory.
   kMissedBarrier,  ///< A barrier, shuffle or vote that some of its threads never reach.
   kDeadlock,
   kEndlessLoop,
@@ -145,6 +155,9 @@ enum class FaultKind {
   kAssertion,    ///< A failed `assert`, or a `trap`.
   kWgmmaOrder,   ///< Registers of a `wgmma` that lack a fence, a commit or a wait.
   kUnsupported,  ///< PTX that the simulator does not know, or cannot parse.
+  kGlobalRace,
+  kUnwrittenGlobal,
+  kLimit,  ///< More of something than an H100 allows, or than the simulator does.
 };
 
 /// Why a kernel was stopped.

@@ -38,8 +38,8 @@ set_tests_properties(simulator_conformance_gpu PROPERTIES SKIP_REGULAR_EXPRESSIO
 
 # What the simulator catches and counts. The assembler would mend the wrong wgmma kernels.
 join_sources(report_tests
-  async_faults_test.cu cluster_faults_test.cu counts_test.cu faults_test.cu
-  tensor_core_faults_test.cu tensor_faults_test.cu)
+  async_faults_test.cu cluster_faults_test.cu counts_test.cu faults_test.cu global_faults_test.cu
+  limits_test.cu tensor_core_faults_test.cu tensor_faults_test.cu)
 add_executable(simulator_reports "${report_tests}")
 workbook_compile_for_both_devices(simulator_reports PTX_ONLY)
 target_link_libraries(simulator_reports PRIVATE workbook_simulator GTest::gtest_main)

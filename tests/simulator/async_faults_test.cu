@@ -24,6 +24,7 @@ enum class Mistake {
   kTooManyBytes,
   kTooFewBytes,
   kOddSize,
+  kBeyondTheCount,
   kEarlyRefill,
   kNoProxyFence,
   kEarlyReuse,
@@ -43,10 +44,11 @@ __global__ void stream_tiles(const int* input, int* output, Mistake mistake) {
 #pragma unroll 1
   for (int i = 0; i < kTiles; ++i, input += kTile, output += kTile) {
     if (is_leader) {
-      const int announced = mistake == kTooManyBytes  ? 2 * kBytes
-                            : mistake == kTooFewBytes ? kBytes / 2
-                                                      : kBytes;
-      expect_bytes(&full, announced);
+      const int announced = mistake == kTooManyBytes     ? 2 * kBytes
+                            : mistake == kBeyondTheCount ? 1 << 20
+                            : mistake == kTooFewBytes    ? kBytes / 2
+                                                         : kBytes;
+      expect_bytes(&full, announced);                                      // expect
       bulk_load(in, input, mistake == kOddSize ? 24 : kBytes / 2, &full);  // load
       bulk_load(in + kTile / 2, input + kTile / 2, kBytes / 2, &full);     // second load
     }
@@ -54,6 +56,7 @@ __global__ void stream_tiles(const int* input, int* output, Mistake mistake) {
     const int value = in[threadIdx.x];                                         // read
     if (mistake == kEarlyRefill) {
       output[threadIdx.x] = value;
+      fence_async_proxy();
       continue;
     }
     if (is_leader && mistake != kEarlyReuse) wait_for_bulk_reads();
@@ -73,6 +76,46 @@ __global__ void copy_and_mirror(const int* input, int* output, Mistake mistake) 
   if (mistake != Mistake::kNoWait) __pipeline_wait_prior(0);
   if (mistake != Mistake::kNoBarrierAfterWait) __syncthreads();
   output[threadIdx.x] = tile[threadIdx.x ^ 1];  // mirror
+}
+
+enum class Fence {
+  kInReaders,
+  kInProducer,
+  kNone,
+  kBeforeReading,
+  kAfterReleasing,
+  kBeforeWaiting,
+  kInOneReader
+};
+
+/// The last thread refills one stage, which the kTile others read.
+__global__ void refill(const int* input, int* output, Fence fence) {
+  using enum Fence;
+  __shared__ alignas(16) int stage[kTile];
+  __shared__ std::uint64_t full;
+  __shared__ std::uint64_t empty;
+  if (threadIdx.x == 0) {
+    init_barrier(&full, 1);
+    init_barrier(&empty, kTile);
+  }
+  __syncthreads();
+#pragma unroll 1
+  for (int i = 0; i < kTiles; ++i, input += kTile, output += kTile) {
+    if (threadIdx.x == kTile) {
+      if (fence == kBeforeWaiting) fence_async_proxy();
+      wait(&empty, (i % 2) ^ 1);
+      if (fence == kInProducer) fence_async_proxy();
+      expect_bytes(&full, kBytes);
+      bulk_load(stage, input, kBytes, &full);  // refill
+      continue;
+    }
+    wait(&full, i % 2);
+    if (fence == kBeforeReading) fence_async_proxy();
+    output[threadIdx.x] = stage[threadIdx.x];
+    if (fence == kInReaders || (fence == kInOneReader && threadIdx.x == 0)) fence_async_proxy();
+    arrive(&empty);
+    if (fence == kAfterReleasing) fence_async_proxy();
+  }
 }
 
 class AsyncFaults : public ::testing::Test {
@@ -113,6 +156,8 @@ TEST_F(AsyncFaults, WrongByteCounts) {
                {culprit(0, 0), "256 bytes that expect_tx announced", "and 63 more"});
   run(stream_tiles, Mistake::kTooFewBytes);
   expect_fault(kRace, "read", {culprit(0, 32), "still in flight"});
+  run(stream_tiles, Mistake::kBeyondTheCount);
+  expect_fault(kLimit, "expect", {culprit(0, 0), "1048576 bytes", "at most 1048575"});
   run(stream_tiles, Mistake::kOddSize);
   expect_fault(kMisaligned, "load", {culprit(0, 0), "multiple of 16 bytes"});
 }
@@ -120,6 +165,20 @@ TEST_F(AsyncFaults, WrongByteCounts) {
 TEST_F(AsyncFaults, StageRefilledWhileInUse) {
   run(stream_tiles, Mistake::kEarlyRefill);
   expect_fault(kRace, "load", {culprit(0, 0), "still in use"});
+}
+
+TEST_F(AsyncFaults, ARefillNeedsAProxyFenceBetweenTheReadsAndTheCopy) {
+  using enum Fence;
+  for (const Fence fence : {kInReaders, kInProducer}) {
+    refill<<<1, kTile + 1>>>(input.get(), output.get(), fence);
+    expect_no_fault();
+    EXPECT_EQ(output.read(), counting(kTile * kTiles));
+  }
+  for (const Fence fence : {kNone, kBeforeReading, kAfterReleasing, kBeforeWaiting, kInOneReader}) {
+    SCOPED_TRACE(static_cast<int>(fence));
+    refill<<<1, kTile + 1>>>(input.get(), output.get(), fence);
+    expect_fault(kRace, "refill", {culprit(0, kTile), "read at", "no fence.proxy.async"});
+  }
 }
 
 TEST_F(AsyncFaults, BulkStoreMistakes) {

@@ -28,6 +28,10 @@ enum class Mistake {
   kNegativeRank,
   kPastTheEnd,
   kOneBlockSkips,
+  kNoProxyFence,
+  kWaitsAtBlockScope,
+  kFenceAfterWait,
+  kArrivesAtBlockScope,
   kNoArrive,
   kArrivesTwice,
   kWarpSplits,
@@ -135,7 +139,12 @@ __global__ void push(int* output, Mistake mistake) {
   std::uint64_t* awaited = &full;
   if (mistake == kWaitsOnPeer)
     awaited = cg::this_cluster().map_shared_rank(awaited, static_cast<int>(peer));
-  if (mistake != kNoWait && mistake != kNoDrain) wait_for_peers(awaited, 0);  // await
+  if (mistake == kWaitsAtBlockScope || mistake == kFenceAfterWait) {
+    wait(awaited, 0);
+  } else if (mistake != kNoWait && mistake != kNoDrain) {
+    wait_for_peers(awaited, 0);  // await
+  }
+  if (mistake == kFenceAfterWait) asm volatile("fence.acq_rel.cluster;" ::: "memory");
   if (mistake != kNoDrain)
     output[blockIdx.x * kThreads + threadIdx.x] = inbox[threadIdx.x];  // receive
   cluster_sync();
@@ -159,11 +168,33 @@ __global__ void broadcast(int* output, Mistake mistake, const int* input) {
     if (is_producer) multicast_load(tile, input, kBytes, &full, ranks);  // multicast
     wait(&full, lap);
     output[blockIdx.x * kThreads + threadIdx.x] = tile[threadIdx.x];
+    if (mistake != kNoProxyFence) fence_async_proxy();
     __syncthreads();
     if (threadIdx.x == 0 && (mistake != kEarlyRefill || is_producer))
       arrive_remote(address_in(0, &empty));  // free
     if (is_producer && (mistake != kNoDrain || lap == 0)) wait_for_peers(&empty, lap);
   }
+}
+
+/// The block of rank 0 stores into the other, and then arrives on an mbarrier there.
+__global__ void store_and_arrive(int* output, Mistake mistake) {
+  __shared__ int note;
+  __shared__ std::uint64_t full;
+  if (threadIdx.x == 0) init_barrier(&full, 1);
+  cluster_sync();
+  if (threadIdx.x == 0 && cluster_rank() == 0) {
+    store_remote(address_in(1, &note), 7);
+    if (mistake == kArrivesAtBlockScope) {
+      asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(1, &full))
+                   : "memory");
+    } else {
+      arrive_remote(address_in(1, &full));
+    }
+  } else if (cluster_rank() == 1) {
+    wait_for_peers(&full, 0);
+    *output = note;  // note
+  }
+  cluster_sync();
 }
 
 /// The block of rank 1 waits for a flag that the other sets in its shared memory.
@@ -316,6 +347,22 @@ TEST_F(ClusterFaults, MbarrierMistakes) {
   expect_fault(kOutOfBounds, "await", {"waited on by its own block"});
   run(broadcast, kEarlyRefill, input.get());
   expect_fault(kRace, "multicast", {culprit(0, 0), "`tile` in block (1, 0, 0)"});
+}
+
+TEST_F(ClusterFaults, MulticastRefillWithNoProxyFence) {
+  run(broadcast, kNoProxyFence, input.get());
+  expect_fault(kRace, "multicast", {culprit(0, 0), "no fence.proxy.async"});
+}
+
+TEST_F(ClusterFaults, AnotherBlocksDataNeedsClusterScope) {
+  run(store_and_arrive, kNone);
+  expect_first_output(7);
+  run(push, kFenceAfterWait);
+  expect_output([](int i) { return i / kThreads ^ 1; });
+  run(push, kWaitsAtBlockScope);
+  expect_fault(kRace, "receive", {"of block (", ".acquire.cluster"});
+  run(store_and_arrive, kArrivesAtBlockScope);
+  expect_fault(kRace, "note", {"of block (0, 0, 0)", ".release.cluster"});
 }
 
 TEST_F(ClusterFaults, InvalidLaunches) {

@@ -63,7 +63,7 @@ extern "C" __global__ void pipeline(const int* input, int* output) {
     tile[threadIdx.x] += tile[127 - threadIdx.x];
     fence_async_proxy();
     __syncthreads();
-    if (threadIdx.x == 0) bulk_store(output, tile, 256);
+    if (threadIdx.x == 0) bulk_store(lap == 0 ? output : output + 64, tile, 256);
     wait_for_bulk_reads();
   }
 }
@@ -86,7 +86,8 @@ extern "C" __global__ void pair(const int* input, int* output, const void* map) 
   cluster_sync();
   int* theirs = static_cast<int*>(__cluster_map_shared_rank(box, peer));
   atomicAdd(theirs + threadIdx.x, load_remote(address_in(peer, &inbox[63 - threadIdx.x])));
-  output[threadIdx.x] = static_cast<int>(__cluster_query_shared_rank(theirs) + __clusterIdx().x);
+  output[peer * 64 + threadIdx.x] =
+      static_cast<int>(__cluster_query_shared_rank(theirs) + __clusterIdx().x);
   fence_async_proxy();
   cluster_sync();
   if (threadIdx.x == 0) {
@@ -108,7 +109,8 @@ extern "C" __global__ void __launch_bounds__(128, 2) tensor_cores(const int* inp
   // Every group of 8 rows is the same 256 bytes, with the 32-byte swizzle.
   const std::uint64_t descriptor = shared_address(tile) / 16 | std::uint64_t{3} << 62;
   asm volatile(
-      "{ .reg .b32 a<4>; .reg .f32 d<8>;\n"
+      "{ .reg .b32 a<4>; .reg .f32 d<8>; .reg .pred is_first;\n"
+      "setp.lt.u32 is_first, %5, 32;\n"
       "setmaxnreg.dec.sync.aligned.u32 64;\n"
       "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {a0, a1, a2, a3}, [%1];\n"
       "wgmma.fence.sync.aligned;\n"
@@ -121,12 +123,13 @@ extern "C" __global__ void __launch_bounds__(128, 2) tensor_cores(const int* inp
       "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {d4, d5, d6, d7}, {a0, a1}, {a2}, {d0, d1, "
       "d2, d3};\n"
       "wmma.load.a.sync.aligned.col.m16n16k16.bf16 {a0, a1, a2, a3}, [%3], 16;\n"
-      "wmma.store.d.sync.aligned.row.m16n16k16.f32 [%0], {d0, d1, d2, d3, d4, d5, d6, d7}, 16;\n"
+      "@is_first wmma.store.d.sync.aligned.row.m16n16k16.f32 [%0], "
+      "{d0, d1, d2, d3, d4, d5, d6, d7}, 16;\n"
       "bar.sync 0;\n"
       "stmatrix.sync.aligned.m8n8.x1.shared.b16 [%4], {a0}; }"
       :
       : "l"(output), "r"(shared_address(tile) + threadIdx.x % 32 * 16), "l"(descriptor), "l"(tile),
-        "r"(shared_address(tile) + threadIdx.x / 32 * 128 + threadIdx.x % 8 * 16)
+        "r"(shared_address(tile) + threadIdx.x / 32 * 128 + threadIdx.x % 8 * 16), "r"(threadIdx.x)
       : "memory");
 }
 

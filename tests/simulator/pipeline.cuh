@@ -67,7 +67,7 @@ __device__ inline void wait_for_bulk_reads() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-/// Makes this thread's shared stores visible to bulk copies.
+/// Orders the shared loads and stores before it ahead of the bulk copies after it.
 __device__ inline void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

@@ -35,6 +35,7 @@ Action decode_copy(Statement& statement) {
     Lanes to{};
     LaneMask readers = 0;
     const Region* region = nullptr;
+    const AccessId access = warp.launch.global.begin_copy(warp, lanes, GlobalAccess::Kind::kRead);
     for_each_lane(lanes, [&](int lane) {
       const Bits operand = warp[limit][lane];
       const std::uint32_t read = limit_is_predicate ? (from_bits<bool>(operand) ? 0 : bytes)
@@ -53,7 +54,8 @@ Action decode_copy(Statement& statement) {
         readers |= lane_bit(lane);
       }
       warp.block.copies.start_load(
-          warp, lane, {reinterpret_cast<std::byte*>(from[lane]), shared, bytes, bytes - read});
+          warp, lane, {reinterpret_cast<std::byte*>(from[lane]), shared, bytes, bytes - read},
+          access);
     });
     Counters::Tally& tally =
         warp.launch.counters.request(warp.pc, Event::kAsyncLoad, region, lanes, bytes);

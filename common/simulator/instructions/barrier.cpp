@@ -27,6 +27,7 @@ Action decode_barrier(Statement& statement) {
   const Condition vote = reduces ? statement.condition() : Condition{};
 
   return [=](Warp& warp, LaneMask lanes) {
+    if (reduces) warp.poison.report_racy_load(warp, vote.slot, lanes);
     const LaneMask votes =
         reduces ? warp.true_lanes(vote.slot) ^ (vote.negated ? kAllLanes : 0) : 0;
     while (lanes != 0) {

@@ -41,12 +41,6 @@ Action decode_createpolicy(Statement& statement) {
   return lanewise(policy, [] { return Bits{0}; });
 }
 
-/// Launches run one after another, so the previous grid has always finished.
-Action decode_griddepcontrol(Statement& statement) {
-  statement.require_any({"launch_dependents", "wait"});
-  return no_effect();
-}
-
 Action decode_nanosleep(Statement& statement) {
   require_type(statement, kU32);
   statement.source(kU32);
@@ -58,7 +52,6 @@ const Opcodes kHintsOpcodes{
     {"prefetchu", decode_prefetch},
     {"cp.async.bulk.prefetch.L2", decode_bulk_prefetch},
     {"createpolicy", decode_createpolicy},
-    {"griddepcontrol", decode_griddepcontrol},
     {"nanosleep", decode_nanosleep},
 };
 

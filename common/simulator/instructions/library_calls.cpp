@@ -121,10 +121,22 @@ Action call_printf(const CallSite& site) {
   if (site.arguments.size() != 2) reject("`vprintf` takes two arguments");
   return [=](Warp& warp, LaneMask lanes) {
     constexpr std::uint64_t kCostPerLane = 1000;  // An endless loop must not print for minutes.
+    constexpr std::uint64_t kMostMebibytes = 16;
     for_each_lane(lanes, [&](int lane) {
       const Caller caller(warp, lane, site);
       int values_read = 0;
-      std::fputs(format(caller, values_read).c_str(), warp.launch.options.output);
+      const std::string output = format(caller, values_read);
+      warp.launch.printed_bytes += output.size();
+      if (warp.launch.printed_bytes > kMostMebibytes << 20) {
+        warp.fail(FaultKind::kLimit, lane,
+                  text("the kernel prints more than ", kMostMebibytes,
+                       " MiB, which is the most that one launch may. Does the loop round this "
+                       "printf end? If it does, let only a few threads print."));
+      }
+      if (warp.launch.printed_bytes > warp.launch.shown_bytes) {
+        std::fputs(output.c_str(), warp.launch.options.output);
+        warp.launch.shown_bytes = warp.launch.printed_bytes;
+      }
       caller.set_result(values_read);
       warp.block.spend(kCostPerLane);
     });

@@ -17,7 +17,7 @@ struct Transfer {
   std::vector<Slot> values;  // One register for each element.
   bool is_volatile = false;
   bool is_atomic = false;  // `.relaxed`, `.acquire` or `.release`.
-  bool is_release = false;
+  Semantics semantics;
   bool has_policy = false;
 };
 
@@ -26,9 +26,10 @@ Transfer take_modifiers(Statement& statement, Access::Kind kind) {
   const Token order = statement.take_any(
       {"weak", "volatile", "relaxed", kind == Access::Kind::kLoad ? "acquire" : "release"});
   transfer.is_volatile = order == "volatile";
-  transfer.is_release = order == "release";
   transfer.is_atomic = order == "relaxed" || order == "acquire" || order == "release";
-  if (transfer.is_atomic) take_scope(statement);
+  // A volatile flag acquires for the same reason as a plain atomic does.
+  transfer.semantics = {transfer.is_atomic ? take_scope(statement) : Scope::kDevice,
+                        order == "acquire" || order == "volatile", order == "release"};
   transfer.has_policy = take_cache_hints(statement);
   transfer.values.resize(statement.take_vector_length());
   transfer.type = statement.take_type();
@@ -96,8 +97,19 @@ void note_load(Warp& warp, LaneMask lanes, const Transfer& load, const Targets& 
   const bool is_strong = load.is_atomic || reads_flag;
   if (reads_flag) warp.note_poll(lanes, 0);
   for_each_lane(is_strong ? lanes : 0, [&](int lane) {
-    warp.block.ordering.read_flag(warp.index, lane, targets.generic_address(warp, lane));
+    const std::uint64_t address = targets.generic_address(warp, lane);
+    if (warp.instruction().is_result_used)
+      warp.block.ordering.read_flag(warp.index, lane, address, load.semantics);
+    if (!has_lane(targets.global, lane)) return;
+    GlobalMemory& global = warp.launch.global;
+    const AccessId access =
+        global.begin(warp, lane_bit(lane), GlobalAccess::Kind::kStrongRead, load.semantics.scope);
+    if (global.touch(warp, lane, access, {address, load.access.bytes}))
+      global.mark_unwritten(warp, lane, address, load.values, load.type.bytes());
   });
+  if (!is_strong && targets.global != 0)
+    warp.launch.global.load(warp, targets.global, targets.addresses, load.values,
+                            load.type.bytes());
   note_shared_load(warp, warp.block, targets.shared & ~targets.remote, load, targets, is_strong);
   for (LaneMask rest = targets.remote; rest != 0;) {
     Block* owner = targets.owners[first_lane(rest)];
@@ -127,6 +139,7 @@ Action decode_load(Statement& statement) {
   load.values = statement.destinations(load.values.size());
   const Symbol symbol = take_address(statement, load);
   if (load.has_policy) statement.source(kB64);
+  statement.instruction().is_atomic = load.is_atomic;
   statement.is_strong_read = load.is_volatile || load.is_atomic;
   if (symbol.space == Space::kParameter) {
     const std::uint64_t size = statement.symbols().program().parameter_bytes;
@@ -150,6 +163,27 @@ Action decode_load(Statement& statement) {
   });
 }
 
+/// Tells the race detectors that @p lane is about to store @p value.
+void note_store(Warp& warp, int lane, const Transfer& store, const Targets& targets,
+                const std::byte* value) {
+  using enum GlobalAccess::Kind;
+  const bool is_strong = store.is_atomic || store.is_volatile;
+  if (has_lane(targets.shared, lane)) {
+    targets.owner(warp, lane)
+        .shared.write({warp, lane, targets.shared_address(lane), store.access.bytes}, value,
+                      is_strong);
+  } else if (has_lane(targets.global, lane)) {
+    GlobalMemory& global = warp.launch.global;
+    const AccessId access = global.begin(warp, lane_bit(lane), is_strong ? kStrongWrite : kWrite,
+                                         store.semantics.scope);
+    global.touch(warp, lane, access, {targets.addresses[lane], store.access.bytes}, value);
+  }
+  if (!is_strong) return;
+  warp.block.ordering.write_flag(warp.index, lane, targets.generic_address(warp, lane),
+                                 store.semantics);
+  ++warp.block.progress;
+}
+
 Action decode_store(Statement& statement) {
   Transfer store = take_modifiers(statement, Access::Kind::kStore);
   take_address(statement, store);
@@ -160,24 +194,27 @@ Action decode_store(Statement& statement) {
       Targets targets;
       locate(warp, lanes, store.access, targets);
       const bool is_strong = store.is_atomic || store.is_volatile;
+      // These lanes are checked one by one, because it matters what each of them overwrites.
+      LaneMask checked = is_strong ? lanes : targets.shared;
+      if (!is_strong && targets.global != 0)
+        checked |=
+            warp.launch.global.store(warp, targets.global, targets.addresses, store.access.bytes);
+      for (std::size_t i = 0; i < store.values.size(); ++i) {
+        const Lanes& values = warp[store.values[i]];
+        for_each_lane_fast(lanes & ~checked, [&](int lane) {
+          store_bits(targets.data(lane) + i * size, size, values[lane]);
+        });
+      }
       const auto gather = [&](int lane, std::byte* data) {
         for (std::size_t i = 0; i < store.values.size(); ++i)
           store_bits(data + i * size, size, warp[store.values[i]][lane]);
       };
-      for_each_lane(lanes, [&](int lane) {
-        if (has_lane(targets.shared, lane)) {
-          std::array<std::byte, kMaxAccessBytes> value;
-          gather(lane, value.data());
-          targets.owner(warp, lane)
-              .shared.write({warp, lane, targets.shared_address(lane), store.access.bytes},
-                            value.data(), is_strong);
-        }
+      for_each_lane(checked, [&](int lane) {
+        std::array<std::byte, kMaxAccessBytes> value;
+        gather(lane, value.data());
+        note_store(warp, lane, store, targets, value.data());
         gather(lane, targets.data(lane));
-        if (is_strong)
-          warp.block.ordering.write_flag(warp.index, lane, targets.generic_address(warp, lane),
-                                         store.is_release);
       });
-      if (is_strong) ++warp.block.progress;
     };
   });
 }

@@ -12,6 +12,7 @@ namespace {
 struct Target {
   Space space;
   Address address;
+  Scope scope;
 
   /// Calls @p visit once for each mbarrier that @p lanes name, with the lanes that name it.
   template <typename Visit>
@@ -53,15 +54,56 @@ struct Target {
 
 /// Takes the operand, and the modifiers that all of these instructions have.
 Target take_target(Statement& statement) {
-  take_scope(statement);
+  const Scope scope = take_scope(statement, Scope::kBlock);
   require_type(statement, kB64);
   statement.may_access_shared(sizeof(std::uint64_t));
   statement.instruction().role = Role::kEffect;
-  return {statement.take_space(), statement.address().address};
+  return {statement.take_space(), statement.address().address, scope};
 }
 
 std::uint32_t count_in(Warp& warp, Slot slot, int lane) {
   return from_bits<std::uint32_t>(warp[slot][lane]);
+}
+
+/// Changes the transaction count of @p mbarrier by @p bytes. Stops the kernel if it overflows.
+void count_bytes(Warp& warp, int lane, Mbarrier& mbarrier, std::int64_t bytes) {
+  mbarrier.pending_bytes += bytes;
+  const std::int64_t most = std::max(std::abs(bytes), std::abs(mbarrier.pending_bytes));
+  if (most <= Mbarriers::kMaxCount) return;
+  warp.fail(FaultKind::kLimit, lane,
+            text("it takes the transaction count of an mbarrier to ", byte_count(most),
+                 ", and an mbarrier counts at most ", Mbarriers::kMaxCount,
+                 ". Announce only the bytes of one phase, and not those of the whole loop."));
+}
+
+/// Releases what @p lanes did to @p mbarrier, which is in @p owner.
+void release_to(Mbarrier& mbarrier, const Block& owner, Warp& warp, LaneMask lanes,
+                Semantics semantics) {
+  Ordering& ordering = warp.block.ordering;
+  if (!semantics.releases) lanes &= ordering.fenced(warp.index, Scope::kBlock);
+  if (lanes == 0) return;
+  if (&owner == &warp.block) return ordering.release(warp.index, lanes, mbarrier.arriving);
+  const LaneMask wide = semantics.releases && semantics.scope != Scope::kBlock
+                            ? lanes
+                            : lanes & ordering.fenced(warp.index, Scope::kCluster);
+  if (wide != 0) ordering.release(warp.index, wide, mbarrier.peers_arriving);
+  if (wide != lanes) ordering.release_without_writes(warp.index, lanes & ~wide, mbarrier.arriving);
+}
+
+/// Teaches @p lanes what the last phase of @p mbarrier received.
+void acquire_from(const Mbarrier& mbarrier, Warp& warp, LaneMask lanes, Semantics semantics) {
+  Ordering& ordering = warp.block.ordering;
+  if (semantics.acquires) {
+    ordering.acquire(warp.index, lanes, mbarrier.completed);
+  } else {
+    ordering.acquire_at_fence(warp.index, lanes, Scope::kBlock, mbarrier.completed);
+  }
+  const Clock& peers = mbarrier.peers_completed;
+  if (peers.is_empty()) return;
+  if (semantics.acquires && semantics.scope != Scope::kBlock)
+    return ordering.acquire(warp.index, lanes, peers);
+  if (semantics.acquires) ordering.acquire_without_writes(warp.index, lanes, peers);
+  ordering.acquire_at_fence(warp.index, lanes, Scope::kCluster, peers);
 }
 
 Action decode_init(Statement& statement) {
@@ -100,8 +142,7 @@ Action decode_arrive(Statement& statement) {
             FaultKind::kOutOfBounds, first_lane(users),
             "an arrival on another block's mbarrier returns no state. Write `_` in its place.");
       }
-      const LaneMask releasing = releases ? users : users & block.ordering.fenced(warp.index);
-      if (releasing != 0) block.ordering.release(warp.index, releasing, mbarrier.arriving);
+      release_to(mbarrier, owner, warp, users, {.scope = target.scope, .releases = releases});
       for_each_lane(users, [&](int lane) {
         const std::uint32_t arrivals = count_in(warp, count, lane);
         if (arrivals > mbarrier.pending) {
@@ -113,7 +154,7 @@ Action decode_arrive(Statement& statement) {
                    ". The count given to mbarrier.init must match "
                    "the arrivals, and a phase must be waited for before the next one starts."));
         }
-        mbarrier.pending_bytes += count_in(warp, bytes, lane);
+        count_bytes(warp, lane, mbarrier, count_in(warp, bytes, lane));
         mbarrier.pending -= arrivals;
         if (drops) mbarrier.expected -= arrivals;
         warp[state][lane] = mbarrier.phase;
@@ -132,8 +173,9 @@ Action decode_transaction(Statement& statement) {
   const Slot bytes = statement.source(kU32);
   return [=](Warp& warp, LaneMask lanes) {
     target.for_each_signalled(warp, lanes, [&](Mbarrier& mbarrier, LaneMask users, Block&) {
-      for_each_lane(
-          users, [&](int lane) { mbarrier.pending_bytes += sign * count_in(warp, bytes, lane); });
+      for_each_lane(users, [&](int lane) {
+        count_bytes(warp, lane, mbarrier, sign * count_in(warp, bytes, lane));
+      });
       mbarrier.end_phase_if_complete();
     });
     ++warp.block.progress;
@@ -159,9 +201,10 @@ Action decode_phase_wait(Statement& statement) {
       const LaneMask waiting = still_waiting();
       if (is_retry && waiting != 0) warp.note_poll(waiting, mbarrier.address);
       warp.refused = (warp.refused & ~users) | waiting;
-      if (waiting != users) mbarrier.phases_seen = mbarrier.phase;
-      if (acquires && waiting != users)
-        warp.block.ordering.acquire(warp.index, users & ~waiting, mbarrier.completed);
+      if (waiting != users) {
+        mbarrier.phases_seen = mbarrier.phase;
+        acquire_from(mbarrier, warp, users & ~waiting, {target.scope, acquires});
+      }
       for_each_lane(users,
                     [&](int lane) { warp[result][lane] = to_bits(!has_lane(waiting, lane)); });
     });

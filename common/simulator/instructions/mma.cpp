@@ -153,6 +153,9 @@ struct WmmaMove {
     Block& owner = targets.owner(warp, 0);
     const LaneMask unwritten =
         owner.shared.read(warp, targets.shared, targets.addresses, access.bytes, false);
+    if (targets.global != 0)
+      warp.launch.global.load(warp, targets.global, targets.addresses, values,
+                              sizeof(std::uint32_t));
     for (std::uint32_t offset = 0; const Slot slot : values) {
       for (int lane = 0; lane < kWarpSize; ++lane)
         warp[slot][lane] = load_bits(targets.data(lane) + offset, sizeof(std::uint32_t));
@@ -169,6 +172,7 @@ struct WmmaMove {
   }
 
   void store(Warp& warp, std::span<const Slot> values, const Targets& targets) const {
+    GlobalMemory& global = warp.launch.global;
     for (int lane = 0; lane < kWarpSize; ++lane) {
       const std::array pair{from_bits<std::uint32_t>(warp[values.front()][lane]),
                             from_bits<std::uint32_t>(warp[values.back()][lane])};
@@ -176,6 +180,10 @@ struct WmmaMove {
         targets.owner(warp, lane)
             .shared.write({warp, lane, targets.shared_address(lane), access.bytes},
                           std::as_bytes(std::span(pair)).data(), false);
+      } else if (has_lane(targets.global, lane)) {
+        global.touch(warp, lane, global.begin(warp, lane_bit(lane), GlobalAccess::Kind::kWrite),
+                     {targets.addresses[lane], access.bytes},
+                     std::as_bytes(std::span(pair)).data());
       }
       std::memcpy(targets.data(lane), pair.data(), access.bytes);
     }
@@ -189,8 +197,7 @@ struct WmmaMove {
     for (std::size_t i = 0; i < corners.size(); i += step)
       locate_block(warp, i, elements, targets[i]);
     // The access is the whole warp's, so it is in order with those of each of its lanes.
-    const bool is_in_shared = targets[0].shared != 0;
-    if (is_in_shared) warp.block.ordering.synchronize(warp.index, kAllLanes);
+    warp.block.ordering.synchronize(warp.index, kAllLanes);
     for (std::size_t i = 0; i < corners.size(); i += step) {
       const auto values = std::span(slots).subspan(i, step);
       if (access.kind == Access::Kind::kLoad) {
@@ -199,7 +206,7 @@ struct WmmaMove {
         store(warp, values, targets[i]);
       }
     }
-    if (is_in_shared) warp.block.ordering.synchronize(warp.index, kAllLanes);
+    warp.block.ordering.synchronize(warp.index, kAllLanes);
     for (std::size_t i = corners.size(); i < slots.size(); ++i)
       warp[slots[i]] = warp[slots[i % corners.size()]];
   }

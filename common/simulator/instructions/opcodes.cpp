@@ -62,7 +62,11 @@ void require_type(Statement& statement, Type wanted) {
   if (statement.take_type() != wanted) reject("it is unknown for this type");
 }
 
-void take_scope(Statement& statement) { statement.take_any({"cta", "cluster", "gpu", "sys"}); }
+Scope take_scope(Statement& statement, Scope otherwise) {
+  if (statement.take("cta")) return Scope::kBlock;
+  if (statement.take("cluster")) return Scope::kCluster;
+  return statement.take_any({"gpu", "sys"}).empty() ? otherwise : Scope::kDevice;
+}
 
 bool take_cache_hints(Statement& statement) {
   statement.take_any({"ca", "cg", "cs", "lu", "cv", "wb", "wt"});

@@ -47,8 +47,8 @@ std::optional<Rounding> take_rounding(Statement& statement);
 Type take_integer_type(Statement& statement);
 /// Takes a type, which must be @p wanted.
 void require_type(Statement& statement, Type wanted);
-/// Takes a scope such as `.gpu`. Every scope is treated as covering the cluster.
-void take_scope(Statement& statement);
+/// Takes a scope such as `.gpu`, or returns @p otherwise if there is none.
+Scope take_scope(Statement& statement, Scope otherwise = Scope::kDevice);
 /// Takes the cache modifiers. Returns whether one of them adds a policy as the last operand.
 bool take_cache_hints(Statement& statement);
 /// Takes the operation and type of an atomic or a reduction.

@@ -29,9 +29,13 @@ struct Spread {
   std::uint64_t lowest = UINT64_MAX;
   std::uint64_t highest = 0;
   std::uint64_t set_bits = 0;
+  bool is_dense = false;
 };
 
-Spread spread_of(const Lanes& addresses, LaneMask lanes) {
+Spread spread_of(const Lanes& addresses, LaneMask lanes, std::uint32_t bytes) {
+  // An address so high that the last lane's wraps round is left to the loop.
+  if (is_dense(addresses, lanes, bytes) && addresses.front() < addresses.back())
+    return {addresses.front(), addresses.back(), addresses.front(), true};
   Spread spread;
   for_each_lane(lanes, [&](int lane) {
     const std::uint64_t address = addresses[lane];
@@ -62,8 +66,9 @@ void note_reach(Warp& warp, std::uint64_t lowest, std::uint64_t highest) {
 }
 
 void locate_global(Warp& warp, LaneMask lanes, const Access& access, Targets& targets) {
+  constexpr std::uint64_t kSectorBytes = 32;
   const Lanes& addresses = targets.addresses;
-  const Spread spread = spread_of(addresses, lanes);
+  const Spread spread = spread_of(addresses, lanes, access.bytes);
   const Event event =
       event_of(access.kind, Event::kGlobalLoad, Event::kGlobalStore, Event::kGlobalAtomic);
   // Nearly always one buffer holds all the addresses, and this loop runs once.
@@ -80,10 +85,13 @@ void locate_global(Warp& warp, LaneMask lanes, const Access& access, Targets& ta
     }
     if (access.space == Space::kGlobal || !segment.region->is_read_only) {
       warp.launch.counters.request(warp.pc, event, segment.region, inside, access.bytes).sectors +=
-          count_sectors(addresses, inside);
+          spread.is_dense && inside == lanes
+              ? spread.highest / kSectorBytes - spread.lowest / kSectorBytes + 1
+              : count_sectors(addresses, inside);
       if (is_traced(warp)) [[unlikely]]
         trace(warp, warp.pc, {event, segment.region, inside, &addresses, access.bytes});
     }
+    if (!segment.region->is_read_only) targets.global |= inside;
     rest &= ~inside;
   }
   if (spread.set_bits % access.bytes != 0) check_all_aligned(warp, lanes, addresses, access.bytes);
@@ -142,7 +150,7 @@ void locate_shared(Warp& warp, LaneMask lanes, const Access& access, Targets& ta
     targets.addresses[lane] = targets.shared_address(lane) - window;
     targets.pointers[lane] = base + targets.addresses[lane];
   });
-  const Spread spread = spread_of(targets.addresses, lanes);
+  const Spread spread = spread_of(targets.addresses, lanes, access.bytes);
   if (!shared.holds(spread.lowest, spread.highest - spread.lowest + access.bytes))
     locate_each_shared(warp, lanes, access, targets);
   if (spread.set_bits % access.bytes != 0)

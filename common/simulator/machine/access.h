@@ -28,6 +28,7 @@ struct Targets {
   Lanes pointers;       ///< Within the host's memory.
   LaneMask shared = 0;  ///< The lanes that go to shared memory.
   LaneMask remote = 0;  ///< Those of them that go to another block's.
+  LaneMask global = 0;  ///< The lanes that go to global memory which kernels can write.
   std::array<Block*, kWarpSize> owners;  ///< The blocks that those go to.
 
   /// The bytes that @p lane accesses.

@@ -9,13 +9,59 @@
 
 #include "simulator/fault.h"
 #include "simulator/machine/cluster.h"
+#include "simulator/machine/global_reports.h"
 
 namespace workbook::simulator {
+namespace {
+
+/// Calls @p visit with each Piece of global memory that @p copy reads or writes.
+template <typename Visit>
+void for_each_piece(const Copy& copy, Visit visit) {
+  if (!copy.pieces) return visit(Piece{copy.global, 0, copy.bytes - copy.zeros});
+  for (const Piece& piece : *copy.pieces) visit(piece);
+}
+
+std::uint64_t address_of(const Piece& piece) {
+  return reinterpret_cast<std::uint64_t>(piece.global);
+}
+
+}  // namespace
 
 AsyncCopies::AsyncCopies(Block& block)
     : block_(block), loads_(block.thread_count), stores_(block.thread_count) {}
 
-void AsyncCopies::fill(const Copy& copy, int actor, Time time) {
+/// Adds @p copy to @p queue, and tells the race detector of its end in global memory.
+AsyncCopies::Pending& AsyncCopies::start(std::vector<Pending>& queue, Warp& warp, int lane,
+                                         const Copy& copy, AccessId access) {
+  is_used_ = true;
+  Pending& pending = queue.emplace_back(Pending{copy, warp.actor(lane), warp.pc});
+  pending.access = access;
+  if (access == 0) return pending;
+  const std::byte* source = block_.shared.data(copy.shared);
+  for_each_piece(copy, [&](const Piece& piece) {
+    if (!block_.launch.global.touch(warp, lane, access, {address_of(piece), piece.bytes},
+                                    source + piece.offset))
+      return;
+    if (copy.update != nullptr)
+      report_unwritten_global(warp, lane, warp.pc, "updates", address_of(piece), "");
+    pending.reads_unwritten = true;
+  });
+  return pending;
+}
+
+/// Copying garbage is harmless, as loading it is. So it is reported only if a thread uses it.
+void AsyncCopies::pass_on_unwritten(const Copy& copy) {
+  const std::uint32_t grain = block_.launch.program.narrowest_shared_access;
+  for_each_piece(copy, [&](const Piece& piece) {
+    for (std::uint32_t at = 0; at + grain <= piece.bytes; at += grain) {
+      if (block_.launch.global.is_unwritten(address_of(piece) + at, grain))
+        block_.shared.note_copied_garbage(copy.shared + piece.offset + at, address_of(piece) + at);
+    }
+  });
+}
+
+void AsyncCopies::fill(const Pending& load, int actor, Time time) {
+  const Copy& copy = load.copy;
   std::byte* destination = block_.shared.data(copy.shared);
   if (copy.pieces) {
     std::fill_n(destination, copy.bytes, std::byte{0});
@@ -26,14 +72,16 @@ void AsyncCopies::fill(const Copy& copy, int actor, Time time) {
                 std::byte{0});
   }
   block_.shared.end_copy_in({copy.shared, copy.bytes}, actor, time);
+  if (load.reads_unwritten) pass_on_unwritten(copy);
+  if (load.access != 0)
+    block_.launch.global.end_copy(load.access, time, load.mbarrier != nullptr ? actor : 0);
   ++block_.progress;
 }
 
-void AsyncCopies::start_load(Warp& warp, int lane, const Copy& copy) {
-  block_.shared.begin_copy_in({warp, lane, copy.shared, copy.bytes});
-  const int thread = warp.thread_number(lane);
-  loads_[thread].copies.push_back({copy, warp.actor(lane), warp.pc, loads_[thread].committed});
-  is_used_ = true;
+void AsyncCopies::start_load(Warp& warp, int lane, const Copy& copy, AccessId access) {
+  block_.shared.begin_copy_in({warp, lane, copy.shared, copy.bytes}, false);
+  Queue& queue = loads_[warp.thread_number(lane)];
+  start(queue.copies, warp, lane, copy, access).group = queue.committed;
 }
 
 void AsyncCopies::commit_loads(int thread) { ++loads_[thread].committed; }
@@ -41,7 +89,7 @@ void AsyncCopies::commit_loads(int thread) { ++loads_[thread].committed; }
 void AsyncCopies::land_loads(int thread, std::size_t count) {
   Queue& queue = loads_[thread];
   for (std::size_t i = 0; i < count; ++i)
-    fill(queue.copies[i].copy, queue.copies[i].actor, block_.ordering.now(thread / kWarpSize));
+    fill(queue.copies[i], queue.copies[i].actor, block_.ordering.now(thread / kWarpSize));
   queue.copies.erase(queue.copies.begin(),
                      queue.copies.begin() + static_cast<std::ptrdiff_t>(count));
   queue.landed += count;
@@ -60,19 +108,24 @@ void AsyncCopies::arrive_after_loads(int thread, Mbarrier& mbarrier) {
 }
 
 void AsyncCopies::start_bulk_load(Warp& warp, int lane, const Copy& copy, Mbarrier& mbarrier) {
-  block_.shared.begin_copy_in({warp, lane, copy.shared, copy.bytes});
-  bulk_loads_.push_back({copy, warp.actor(lane), warp.pc, 0, &mbarrier});
-  is_used_ = true;
+  // CUDA promises that a barrier is all that `cuda::memcpy_async` needs, whichever copy it picks.
+  block_.shared.begin_copy_in({warp, lane, copy.shared, copy.bytes},
+                              !warp.instruction().is_in_memcpy_async);
+  const AccessId access =
+      block_.launch.global.begin_copy(warp, lane_bit(lane), GlobalAccess::Kind::kRead);
+  start(bulk_loads_, warp, lane, copy, access).mbarrier = &mbarrier;
 }
 
 void AsyncCopies::start_async_store(Warp& warp, int lane, std::uint32_t address,
                                     std::vector<std::byte> data, Mbarrier& mbarrier) {
-  // Moving a vector leaves its elements where they are.
-  start_bulk_load(warp, lane, {data.data(), address, static_cast<std::uint32_t>(data.size())},
-                  mbarrier);
-  bulk_loads_.back().data = std::move(data);
-  // Unlike that of a bulk copy, its signal releases.
-  warp.block.ordering.release(warp.index, lane_bit(lane), mbarrier.arriving);
+  const Copy copy{data.data(), address, static_cast<std::uint32_t>(data.size())};
+  block_.shared.begin_copy_in({warp, lane, address, copy.bytes}, false);
+  Pending& store = start(bulk_loads_, warp, lane, copy, 0);
+  store.mbarrier = &mbarrier;
+  store.data = std::move(data);  // Moving a vector leaves its elements where they are.
+  // Unlike that of a bulk copy, its signal releases, and at cluster scope.
+  warp.block.ordering.release(warp.index, lane_bit(lane),
+                              &warp.block == &block_ ? mbarrier.arriving : mbarrier.peers_arriving);
 }
 
 void AsyncCopies::land_for(Mbarrier& mbarrier) {
@@ -92,8 +145,13 @@ void AsyncCopies::land_for(Mbarrier& mbarrier) {
   // If too few bytes were announced, the phase ends early and the later copies stay in flight.
   std::erase_if(bulk_loads_, [&](const Pending& load) {
     if (load.mbarrier != &mbarrier || mbarrier.phase != phase) return false;
-    fill(load.copy, mbarrier.actor, ++mbarrier.copies_landed);
-    mbarrier.arriving.set(mbarrier.actor, mbarrier.copies_landed);
+    const bool is_from_peer =
+        !load.data.empty() && &block_.cluster.warp_of(load.actor).block != &block_;
+    const int actor = is_from_peer ? mbarrier.peers_actor : mbarrier.actor;
+    fill(load, actor, ++mbarrier.copies_landed);
+    (is_from_peer ? mbarrier.peers_arriving : mbarrier.arriving).set(actor, mbarrier.copies_landed);
+    // A load from global memory cannot have started before that wait.
+    if (load.access != 0) mbarrier.arriving.follows_earlier_kernels = true;
     mbarrier.pending_bytes -= load.copy.bytes;
     mbarrier.end_phase_if_complete();
     return true;
@@ -108,9 +166,11 @@ std::int64_t AsyncCopies::bytes_in_flight(const Mbarrier& mbarrier) const {
 
 void AsyncCopies::start_bulk_store(Warp& warp, int lane, const Copy& copy) {
   block_.shared.begin_copy_out({warp, lane, copy.shared, copy.bytes});
-  const int thread = warp.thread_number(lane);
-  stores_[thread].copies.push_back({copy, warp.actor(lane), warp.pc, stores_[thread].committed});
-  is_used_ = true;
+  using enum GlobalAccess::Kind;
+  const AccessId access = block_.launch.global.begin_copy(
+      warp, lane_bit(lane), copy.update != nullptr ? kReduction : kWrite);
+  Queue& queue = stores_[warp.thread_number(lane)];
+  start(queue.copies, warp, lane, copy, access).group = queue.committed;
 }
 
 void AsyncCopies::commit_bulk_stores(int thread) { ++stores_[thread].committed; }
@@ -148,7 +208,10 @@ void AsyncCopies::wait_for_bulk_stores(Warp& warp, int lane, std::uint64_t group
     block_.shared.end_copy_out({warp, lane, store->copy.shared, store->copy.bytes});
   }
   if (only_reads) return;
-  std::for_each(queue.copies.begin(), end, deliver);
+  for (store = queue.copies.begin(); store != end; ++store) {
+    deliver(*store);
+    block_.launch.global.end_copy(store->access, block_.ordering.now(warp.index));
+  }
   queue.copies.erase(queue.copies.begin(), end);
 }
 

@@ -12,6 +12,7 @@
 #include <memory>
 #include <vector>
 
+#include "simulator/machine/global_history.h"
 #include "simulator/machine/mbarriers.h"
 #include "simulator/numbers/update.h"
 
@@ -40,7 +41,8 @@ class AsyncCopies {
  public:
   explicit AsyncCopies(Block& block);  ///< The copies of @p block.
 
-  void start_load(Warp& warp, int lane, const Copy& copy);     ///< `cp.async`
+  /// `cp.async`. Its lanes share the @p access to global memory.
+  void start_load(Warp& warp, int lane, const Copy& copy, AccessId access);
   void commit_loads(int thread);                               ///< `cp.async.commit_group`
   void wait_for_loads(int thread, std::uint64_t groups_left);  ///< `cp.async.wait_group`
   /// Whether @p thread has started a `cp.async` and not waited for it.
@@ -77,6 +79,8 @@ class AsyncCopies {
     std::uint64_t group = 0;
     Mbarrier* mbarrier = nullptr;
     std::vector<std::byte> data;  // The value of st.async, or what a bulk store has read so far.
+    AccessId access = 0;          // To global memory. `st.async` has none.
+    bool reads_unwritten = false;
   };
   struct Queue {
     std::vector<Pending> copies;  // Oldest first.
@@ -89,7 +93,10 @@ class AsyncCopies {
     Mbarrier* mbarrier = nullptr;
   };
 
-  void fill(const Copy& copy, int actor, Time time);
+  Pending& start(std::vector<Pending>& queue, Warp& warp, int lane, const Copy& copy,
+                 AccessId access);
+  void fill(const Pending& load, int actor, Time time);
+  void pass_on_unwritten(const Copy& copy);
   void land_loads(int thread, std::size_t count);
   static void deliver(const Pending& store);
 

@@ -16,7 +16,7 @@ Block::Block(Cluster& cluster, unsigned rank)
       thread_count(static_cast<int>(volume(launch.options.block))),
       warp_count(cluster.warps_per_block),
       shared(*this),
-      ordering(cluster.ordering, static_cast<int>(rank) * warp_count, warp_count, shared.exists()),
+      ordering(cluster.ordering, rank, warp_count),
       barriers(*this),
       mbarriers(*this),
       copies(*this),

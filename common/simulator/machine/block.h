@@ -32,6 +32,7 @@ class Block {
     std::uint64_t block = 0;     ///< The serial number of the block that the next two describe.
     std::uint64_t lowest = 0;    ///< The lowest address that it has touched.
     std::uint64_t highest = 0;   ///< The highest.
+    AccessId access = 0;         ///< Its latest access to global memory.
   };
 
   Block(Cluster& cluster, unsigned rank);  ///< Makes room for the block of @p rank in @p cluster.

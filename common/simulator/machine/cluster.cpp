@@ -16,17 +16,30 @@ Cluster::Cluster(Launch& launch)
   for (unsigned rank = 0; rank < size; ++rank) blocks.emplace_back(*this, rank);
 }
 
-void Cluster::start(dim3 cluster_index) {
-  index = cluster_index;
+void Cluster::start_next() {
   next_actor_ = start_actor(size);
   ordering.reset();
-  const dim3 shape = launch.options.cluster;
-  for (Block& block : blocks) {
-    const dim3 at = position_of(block.rank);
-    block.start({index.x * shape.x + at.x, index.y * shape.y + at.y, index.z * shape.z + at.z},
-                ++blocks_started_);
-  }
+  const std::uint32_t number = ordering.flags.cluster();
+  index = cluster_index(number);
+  for (Block& block : blocks) block.start(block_index(number, block.rank), ++blocks_started_);
   if (launch.program.uses_cluster_barrier) barrier.reset();
+}
+
+dim3 Cluster::cluster_index(std::uint32_t number) const {
+  const LaunchOptions& options = launch.options;
+  const std::uint64_t place =
+      options.is_reversed ? volume(options.grid) / size - number : number - 1;
+  const std::uint64_t width = options.grid.x / options.cluster.x;
+  const std::uint64_t height = options.grid.y / options.cluster.y;
+  return {static_cast<unsigned>(place % width), static_cast<unsigned>(place / width % height),
+          static_cast<unsigned>(place / width / height)};
+}
+
+dim3 Cluster::block_index(std::uint32_t number, unsigned rank) const {
+  const dim3 shape = launch.options.cluster;
+  const dim3 outer = cluster_index(number);
+  const dim3 at = position_of(rank);
+  return {outer.x * shape.x + at.x, outer.y * shape.y + at.y, outer.z * shape.z + at.z};
 }
 
 dim3 Cluster::position_of(unsigned rank) const {

@@ -23,8 +23,10 @@ class Cluster {
   Cluster(const Cluster&) = delete;
   Cluster& operator=(const Cluster&) = delete;
 
-  void start(dim3 cluster_index);  ///< Becomes the cluster at @p cluster_index.
+  void start_next();  ///< Becomes the next cluster of the grid.
 
+  /// The `blockIdx` of the block of @p rank in the cluster that has the Flags::cluster() @p number.
+  dim3 block_index(std::uint32_t number, unsigned rank) const;
   /// Where the block of @p rank lies within the cluster.
   dim3 position_of(unsigned rank) const;
   /// The warp of the thread whose place in a Clock is @p actor.
@@ -47,6 +49,8 @@ class Cluster {
   std::deque<Block> blocks;   ///< By rank.
 
  private:
+  dim3 cluster_index(std::uint32_t number) const;
+
   std::uint64_t blocks_started_ = 0;
   int next_actor_ = 0;
 };

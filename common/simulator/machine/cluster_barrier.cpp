@@ -40,7 +40,8 @@ void ClusterBarrier::arrive(Warp& warp, LaneMask lanes, bool releases, bool is_a
     }
     state.aligned_arrival = first;
   }
-  const LaneMask releasing = releases ? lanes : lanes & block.ordering.fenced(warp.index);
+  const LaneMask releasing =
+      releases ? lanes : lanes & block.ordering.fenced(warp.index, Scope::kCluster);
   if (releasing != 0) block.ordering.release(warp.index, releasing, arriving_);
   arriving_.join(state.fenced);
   state.fenced.clear();

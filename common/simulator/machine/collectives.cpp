@@ -19,12 +19,16 @@ void Collectives::arrive(Warp& warp, LaneMask lanes, const Collective& collectiv
     offers[lane] = offered[lane] ^ flip;
     differences |= static_cast<LaneMask>(members[lane]) ^ first_mask;
   });
+  // A shuffle passes the marks on to other lanes. A vote or a reduction does not.
+  if (warp.instruction().role != Role::kCustom)
+    warp.poison.report_racy_load(warp, collective.offer, lanes);
   undefined = (undefined & ~lanes) | (warp.poison.lanes(collective.offer) & lanes);
   for_each_lane(undefined & lanes,
                 [&](int lane) { origins[lane] = warp.poison.origin(collective.offer, lane); });
 
   if (differences == 0 && (first_mask & warp.alive) == lanes) {
     participants = lanes;
+    ++meetings;
     return collective.finish(warp, lanes);
   }
   for_each_lane(lanes, [&](int lane) {
@@ -54,6 +58,7 @@ void Collectives::settle(Warp& warp) {
     unchecked &= ~met;
     if (met != (masks_[lane] & warp.alive)) continue;
     participants = met;
+    ++meetings;
     for (const Path& path : warp.paths) {
       const LaneMask lanes = path.lanes & met;
       if (lanes == 0) continue;

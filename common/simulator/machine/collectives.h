@@ -32,9 +32,10 @@ class Collectives {
   /// Says what @p lane, which waits in a collective, is waiting for.
   std::string describe_wait(const Warp& warp, int lane) const;
 
-  LaneMask participants = 0;  ///< During Collective::finish: the lanes that met.
-  Lanes offers{};             ///< During Collective::finish: their operands.
-  LaneMask undefined = 0;     ///< Those of the operands that are undefined.
+  std::uint32_t meetings = 0;  ///< How many have been finished.
+  LaneMask participants = 0;   ///< During Collective::finish: the lanes that met.
+  Lanes offers{};              ///< During Collective::finish: their operands.
+  LaneMask undefined = 0;      ///< Those of the operands that are undefined.
   std::array<Poison::Origin, kWarpSize> origins;  ///< Why they are.
 
  private:

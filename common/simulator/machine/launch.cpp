@@ -6,6 +6,7 @@
 
 #include <cfenv>
 #include <cstring>
+#include <exception>
 
 #include "simulator/fault.h"
 #include "simulator/machine/cluster.h"
@@ -31,9 +32,26 @@ class DefaultFloatingPoint {
 void add_variables(const Module& module, std::vector<Region>& regions) {
   for (const auto& [name, variable] : module.variables) {
     if (variable.space == Space::kShared) continue;
+    // The tables of the maths library lie in global memory, but no kernel writes them.
+    const bool is_read_only = variable.space == Space::kConstant || name.starts_with("__cudart");
     regions.push_back({variable.address, variable.address + variable.declaration.bytes, "",
-                       text("`", demangle(name), "`"), variable.space == Space::kConstant});
+                       text("`", demangle(name), "`"), is_read_only});
   }
+}
+
+LaunchCounts run_clusters(Launch& launch) {
+  Cluster cluster(launch);
+  const std::uint64_t clusters = volume(launch.options.grid) / cluster.size;
+  for (std::uint64_t done = 0; done < clusters; ++done) {
+    cluster.start_next();
+    run_cluster(cluster);
+    launch.global.end_cluster(cluster.ordering.flags.crosses_clusters());
+  }
+  LaunchCounts counts{launch.counters.by_line()};
+  counts.may_depend_on_block_order = clusters > 1 && !launch.program.may_wait_for_blocks &&
+                                     launch.global.has_order_dependent_access();
+  for (const Block& block : cluster.blocks) counts.instructions += block.instructions;
+  return counts;
 }
 
 }  // namespace
@@ -52,19 +70,31 @@ LaunchCounts run_launch(const Program& program, const LaunchOptions& options, vo
       {address, address + program.parameter_bytes, "", "the kernel's parameter list", true});
   add_variables(*program.module, regions);
 
-  Launch launch{program, options, parameters, MemoryMap(std::move(regions)), Counters(program)};
   const DefaultFloatingPoint floating_point;
-  Cluster cluster(launch);
-  for (unsigned z = 0; z < options.grid.z / options.cluster.z; ++z) {
-    for (unsigned y = 0; y < options.grid.y / options.cluster.y; ++y) {
-      for (unsigned x = 0; x < options.grid.x / options.cluster.x; ++x) {
-        cluster.start(dim3(x, y, z));
-        run_cluster(cluster);
-      }
-    }
+  RacyLoads racy_loads;
+  std::uint64_t shown_bytes = 0;
+  const auto run = [&] {
+    if (options.trace != nullptr) *options.trace = {};
+    Launch launch{program,           options,
+                  parameters,        MemoryMap(regions),
+                  Counters(program), GlobalMemory(options.unwritten, racy_loads),
+                  shown_bytes};
+    return run_clusters(launch);
+  };
+  try {
+    return run();
+  } catch (const RacyLoads::Found&) {
+    racy_loads.rewind(RacyLoads::Run::kList);
   }
-  LaunchCounts counts{launch.counters.by_line()};
-  for (const Block& block : cluster.blocks) counts.instructions += block.instructions;
+  std::exception_ptr fault;
+  try {
+    run();
+  } catch (const Stop&) {
+    fault = std::current_exception();  // A racy load before it may be its cause.
+  }
+  racy_loads.rewind(RacyLoads::Run::kFollow);
+  LaunchCounts counts = run();
+  if (fault) std::rethrow_exception(fault);
   return counts;
 }
 

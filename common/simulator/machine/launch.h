@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "simulator/machine/counters.h"
+#include "simulator/machine/global_memory.h"
 
 namespace workbook::simulator {
 
@@ -23,6 +24,9 @@ struct LaunchOptions {
   dim3 cluster;                      ///< Blocks in a cluster.
   bool is_cluster_explicit = false;  ///< Whether the launch or the kernel gave that size.
   Trace* trace = nullptr;            ///< Where its requests are noted, if anywhere.
+  bool is_dependent = false;         ///< Whether it may start before the kernel ahead of it ends.
+  bool is_reversed = false;          ///< Whether its clusters run from last to first.
+  UnwrittenMemory* unwritten = nullptr;  ///< Null if all memory counts as written.
 };
 
 /// The number of blocks or threads in @p size.
@@ -35,12 +39,16 @@ struct Launch {
   const std::byte* parameters;  ///< Its arguments.
   MemoryMap memory;             ///< What it may touch.
   Counters counters;            ///< What it has done.
+  GlobalMemory global;          ///< Who has touched what in global memory.
+  std::uint64_t& shown_bytes;   ///< What its `printf` calls have shown, in this run or before it.
+  std::uint64_t printed_bytes = 0;  ///< What they have made in this run. See RacyLoads.
 };
 
 /// What a launch did.
 struct LaunchCounts {
-  std::vector<LineCount> lines;    ///< As in LaunchRecord::counts.
-  std::uint64_t instructions = 0;  ///< As in LaunchRecord.
+  std::vector<LineCount> lines;            ///< As in LaunchRecord::counts.
+  std::uint64_t instructions = 0;          ///< As in LaunchRecord.
+  bool may_depend_on_block_order = false;  ///< As in LaunchRecord.
 };
 
 /**

@@ -21,6 +21,7 @@ void Mbarrier::end_phase_if_complete() {
   ++phase;
   pending = expected;
   completed = arriving;
+  peers_completed = peers_arriving;
 }
 
 void Mbarriers::check_address(Warp& warp, int lane, std::uint32_t address) const {
@@ -42,14 +43,17 @@ void Mbarriers::init(Warp& warp, int lane, std::uint32_t address, std::uint32_t 
 
   auto mbarrier = std::ranges::find(all_, address, &Mbarrier::address);
   if (mbarrier == all_.end()) {
-    mbarrier = all_.insert(mbarrier, {.address = address, .actor = block_.cluster.new_actor()});
+    Cluster& cluster = block_.cluster;
+    mbarrier = all_.insert(mbarrier, {.address = address, .actor = cluster.new_actor()});
+    if (cluster.size > 1) mbarrier->peers_actor = cluster.new_actor();
   }
   *mbarrier = {.address = address,
                .is_valid = true,
                .actor = mbarrier->actor,
                .copies_landed = mbarrier->copies_landed,
                .expected = count,
-               .pending = count};
+               .pending = count,
+               .peers_actor = mbarrier->peers_actor};
   ++block_.progress;
 }
 

@@ -27,6 +27,9 @@ struct Mbarrier {
   std::uint64_t phases_seen = 0;   ///< Those that a wait has seen the end of.
   Clock arriving;                  ///< What has been released to it.
   Clock completed;                 ///< What had been when the last phase ended.
+  Clock peers_arriving;            ///< What other blocks have released to it at cluster scope.
+  Clock peers_completed;           ///< What they had when the last phase ended.
+  int peers_actor = 0;             ///< Like #actor, for the `st.async` of other blocks.
 
   void end_phase_if_complete();  ///< Call after changing #pending or #pending_bytes.
 };

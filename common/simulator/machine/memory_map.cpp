@@ -38,6 +38,11 @@ const MemoryMap::Segment* MemoryMap::find(std::uint64_t address, std::uint64_t b
   return nullptr;
 }
 
+std::string MemoryMap::describe_address(std::uint64_t address) const {
+  const Region& region = *find(address, 1)->region;
+  return text("byte ", address - region.begin, " of ", region.description);
+}
+
 std::string MemoryMap::explain(std::uint64_t address, std::uint64_t bytes) const {
   constexpr std::uint64_t kNullPage = 1 << 20;
   constexpr std::uint64_t kHostAddresses = std::uint64_t{1} << 56;

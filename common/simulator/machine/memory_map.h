@@ -40,6 +40,8 @@ class MemoryMap {
 
   /// The segment at @p address, if all @p bytes bytes from there are accessible. Else null.
   const Segment* find(std::uint64_t address, std::uint64_t bytes) const;
+  /// Such as "byte 64 of `output`", for an accessible @p address.
+  std::string describe_address(std::uint64_t address) const;
   /// Says where an inaccessible range lies, such as "4 bytes past the end of `output`".
   std::string explain(std::uint64_t address, std::uint64_t bytes) const;
 

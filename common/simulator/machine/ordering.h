@@ -1,35 +1,20 @@
 /**
  * @file
- * @brief Happens-before among the threads of a cluster, kept as vector clocks.
- *
- * Each access is stamped with its thread and that thread's time. A Clock says, for each thread, up
- * to what time its accesses are known to be over. Synchronising passes clocks on: one side releases
- * what it knows into a clock, and the other side acquires it.
+ * @brief Happens-before: what each thread of a block knows, and how synchronising changes that.
  */
 #pragma once
 
-#include <unordered_map>
 #include <vector>
 
-#include "simulator/lanes.h"
+#include "simulator/machine/flags.h"
 
 namespace workbook::simulator {
 
-using Time = std::int32_t;                 ///< From 1. Signed, because that vectorises on any x86.
-inline constexpr Time kNever = INT32_MAX;  ///< The time of a copy that is still in flight.
-
-/// A time for each actor. The actors are the cluster's threads, the starts of its blocks, and its
-/// mbarriers.
-class Clock {
- public:
-  /// The time up to which @p actor is known.
-  Time of(std::size_t actor) const { return actor < times_.size() ? times_[actor] : 0; }
-  void set(std::size_t actor, Time time);  ///< Sets the time of @p actor.
-  void join(const Clock& other);           ///< Learns what @p other knows.
-  void clear() { times_.clear(); }         ///< Forgets everything.
-
- private:
-  std::vector<Time> times_;
+/// How a fence, or an atomic or volatile access, synchronises.
+struct Semantics {
+  Scope scope = Scope::kDevice;  ///< With whom.
+  bool acquires = false;         ///< Whether it learns what has been released.
+  bool releases = false;         ///< Whether it passes on what came before it.
 };
 
 /// What each thread of a block knows. Lanes that know the same share a clock, which keeps it cheap.
@@ -37,20 +22,15 @@ class Ordering {
  public:
   /// What the blocks of a cluster share.
   struct Common {
-    Clock proxy_fenced;                              ///< See Ordering::proxy_fenced.
-    std::unordered_map<std::uint64_t, Clock> flags;  ///< What has been released to each address.
+    Clock proxy_fenced;  ///< See Ordering::proxy_fenced.
+    Flags flags;         ///< What has been released to each address.
 
     void reset();  ///< Starts a cluster.
   };
 
-  /// For a block whose @p warps follow @p first_warp others in its cluster. A block without shared
-  /// memory has nothing to order, and passes false for @p is_needed.
-  Ordering(Common& common, int first_warp, int warps, bool is_needed)
-      : proxy_fenced(common.proxy_fenced),
-        warps_(warps),
-        first_warp_(first_warp),
-        is_needed_(is_needed),
-        flags_(common.flags) {}
+  /// For the block of @p rank, which has as many @p warps as the others of its cluster.
+  Ordering(Common& common, unsigned rank, int warps)
+      : proxy_fenced(common.proxy_fenced), warps_(warps), rank_(rank), flags_(common.flags) {}
   void reset();  ///< Starts a block.
 
   Time now(int warp) const { return warps_[warp].now; }  ///< The stamp for an access by @p warp.
@@ -60,17 +40,28 @@ class Ordering {
   LaneMask lanes_like(int warp, int lane) const { return view_of(warp, lane).lanes; }
 
   void release(int warp, LaneMask lanes, Clock& into);  ///< Publishes what @p lanes did and know.
+  /// The same for a release at block scope that goes to another block. See Clock.
+  void release_without_writes(int warp, LaneMask lanes, Clock& into);
   void acquire(int warp, LaneMask lanes, const Clock& from);  ///< Teaches @p lanes.
-  void synchronize(int warp, LaneMask lanes);                 ///< Makes @p lanes know each other.
+  /// Teaches @p lanes that what @p from knows is over. See Clock::join_without_writes().
+  void acquire_without_writes(int warp, LaneMask lanes, const Clock& from);
+  /// Teaches @p lanes once they run a fence of at least @p scope.
+  void acquire_at_fence(int warp, LaneMask lanes, Scope scope, const Clock& from);
+  void synchronize(int warp, LaneMask lanes);  ///< Makes @p lanes know each other.
 
-  /// After a fence, the atomic and volatile writes of @p lanes release.
-  void fence(int warp, LaneMask lanes) { warps_[warp].fenced |= lanes; }
-  /// The lanes of @p warp that have run a fence.
-  LaneMask fenced(int warp) const { return warps_[warp].fenced; }
+  /// A fence. The later atomic and volatile writes of @p lanes release what came before it.
+  void fence(int warp, LaneMask lanes, Semantics semantics);
+  /// The lanes of @p warp that have run a releasing fence of at least @p scope.
+  LaneMask fenced(int warp, Scope scope) const {
+    return warps_[warp].fenced[static_cast<int>(scope)];
+  }
+  void fence_proxy(int warp, LaneMask lanes);               ///< `fence.proxy.async`
+  void wait_for_earlier_kernels(int warp, LaneMask lanes);  ///< `griddepcontrol.wait`
+
   /// An atomic or volatile write to the generic @p address.
-  void write_flag(int warp, int lane, std::uint64_t address, bool is_release);
+  void write_flag(int warp, int lane, std::uint64_t address, Semantics semantics);
   /// An atomic or volatile read of the generic @p address.
-  void read_flag(int warp, int lane, std::uint64_t address);
+  void read_flag(int warp, int lane, std::uint64_t address, Semantics semantics);
 
   Clock& proxy_fenced;  ///< The writes that a `fence.proxy.async` has made visible to bulk copies.
 
@@ -79,9 +70,17 @@ class Ordering {
     LaneMask lanes = 0;  // Empty views are spares, kept for their memory.
     Clock clock;
   };
+  /// What some lanes have read without acquiring it.
+  struct Observed {
+    LaneMask lanes = 0;
+    Scope scope = Scope::kBlock;
+    Clock clock;
+  };
   struct WarpState {
     Time now = 1;
-    LaneMask fenced = 0;
+    std::array<LaneMask, kScopes.size()> fenced{};
+    std::vector<std::array<Release, kScopes.size()>> fences;  // By lane: the latest of each scope.
+    std::vector<Observed> observed;
     std::vector<View> views{1};
   };
 
@@ -90,13 +89,17 @@ class Ordering {
     while (!has_lane(view->lanes, lane)) ++view;
     return *view;
   }
+  int first_actor(int warp) const {
+    return (static_cast<int>(rank_ * warps_.size()) + warp) * kWarpSize;
+  }
   static View& spare_view(WarpState& state);
+  template <typename Change>
+  void change_views(int warp, LaneMask lanes, Change change);
 
   std::vector<WarpState> warps_;
-  int first_warp_;
-  bool is_needed_;
+  unsigned rank_;
   Clock scratch_;
-  std::unordered_map<std::uint64_t, Clock>& flags_;
+  Flags& flags_;
 };
 
 }  // namespace workbook::simulator

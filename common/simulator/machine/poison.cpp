@@ -6,6 +6,7 @@
 
 #include "simulator/fault.h"
 #include "simulator/machine/cluster.h"
+#include "simulator/machine/global_reports.h"
 
 namespace workbook::simulator {
 
@@ -34,7 +35,15 @@ void Poison::clear(Slot slot, LaneMask lanes) {
   if (slot < masks_.size()) set_mask(slot, masks_[slot] & ~lanes);
 }
 
+void Poison::report_racy_load(Warp& warp, Slot slot, LaneMask among) const {
+  for_each_lane(lanes(slot) & among, [&](int lane) {
+    const Origin read = origin(slot, lane);
+    if (read.is_racy_load()) warp.launch.global.report_racy_load(warp, read.source, read.global);
+  });
+}
+
 void Poison::report_any(Warp& warp, Slot slot, LaneMask among, bool forgive_shuffles) const {
+  report_racy_load(warp, slot, among);
   for_each_lane(lanes(slot) & among, [&](int lane) {
     const Origin read = origin(slot, lane);
     if (read.is_shuffle && forgive_shuffles) return;
@@ -47,7 +56,10 @@ void Poison::report_any(Warp& warp, Slot slot, LaneMask among, bool forgive_shuf
                         "Keep all 32 lanes running, and let the spare ones contribute a neutral "
                         "value such as 0."));
     }
+    if (read.global != 0)
+      report_unwritten_global(warp, read.lane, read.pc, "reads", read.global, use);
     const Block& owner = warp.block.cluster.blocks[rank_of(read.source)];
+    owner.shared.check_not_copied_garbage(read.source - window_of(owner.rank), use);
     warp.fail_at(
         read.pc, FaultKind::kUnwrittenShared, read.lane,
         text("it reads ", owner.shared.describe_for(warp, read.source - window_of(owner.rank)),
@@ -65,6 +77,9 @@ void Poison::follow(Warp& warp, const Instruction& instruction, LaneMask active)
     const bool forgive_shuffles = role == Role::kBranch;
     report_any(warp, instruction.guard, warp.running, forgive_shuffles);
     for (const Slot slot : instruction.reads) report_any(warp, slot, active, forgive_shuffles);
+  }
+  if (role == Role::kIgnore) {  // A race must not get away through the stack.
+    for (const Slot slot : instruction.reads) report_racy_load(warp, slot, active);
   }
 
   LaneMask tainted = 0;

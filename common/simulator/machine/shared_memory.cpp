@@ -10,23 +10,10 @@
 #include "simulator/fault.h"
 #include "simulator/h100.h"
 #include "simulator/machine/cluster.h"
+#include "simulator/machine/global_reports.h"
 #include "simulator/tensor_map.h"
 
 namespace workbook::simulator {
-
-/// The thread that is making an access, and what it knows.
-struct SharedMemory::Visitor {
-  Warp& warp;
-  int lane;
-  int thread;  // As an actor.
-  Kind kind;
-  Time now;
-  const Clock& known;
-
-  bool knows(int actor, Time time) const {
-    return time <= known.of(actor) || (actor == thread && time != kNever);
-  }
-};
 
 SharedMemory::SharedMemory(const Block& owner)
     : owner_(owner),
@@ -118,19 +105,20 @@ inline SharedMemory::Visitor SharedMemory::visitor(const SharedAccess& access, K
 
 /// Whether the visitor knows of the last write, or of another that wrote the same value.
 inline bool SharedMemory::sees_write(const Visitor& visitor, const Cell& cell) {
-  if (visitor.knows(cell.actor, cell.time)) return true;
+  if (visitor.sees(cell.actor, cell.time)) return true;
   return std::ranges::any_of(cell.visits, [&](const Visit& visit) {
     return visit.kind == Kind::kWrite &&
            lanes_where(visit.lanes, [&](int lane) {
-             return visitor.knows(visit.warp * kWarpSize + lane, visit.time);
+             return visitor.sees(visit.warp * kWarpSize + lane, visit.time);
            }) != 0;
   });
 }
 
 inline void SharedMemory::check_write_seen(const Visitor& visitor, const Cell& cell,
                                            std::uint32_t address) const {
-  if (!sees_write(visitor, cell))
-    report_race(visitor, address, cell.thread, cell.pc, cell.kind, cell.time);
+  if (sees_write(visitor, cell)) return;
+  if (visitor.knows(cell.actor, cell.time)) report_narrow_scope(visitor, cell, address);
+  report_race(visitor, address, cell.thread, cell.pc, cell.kind, cell.time);
 }
 
 void SharedMemory::check_visits(const Visitor& visitor, const Cell& cell,
@@ -230,9 +218,9 @@ LaneMask SharedMemory::read(Warp& warp, LaneMask lanes, const Lanes& addresses, 
       const LaneMask group = before & ~rest;
       for (std::uint32_t at = address; at < address + bytes; at += grain_) {
         Cell& cell = cell_at(at);
-        if (cell.time > reader.known.of(cell.actor) || cell.has_strong_write)
+        if (cell.time > reader.known.visible(cell.actor) || cell.has_strong_write)
           check_read(reader, group, cell, at);
-        if (cell.kind == Kind::kNone && !cell.has_strong_write) unwritten |= group;
+        if (!cell.is_written()) unwritten |= group;
         add_visit(reader, group, cell);
       }
     }
@@ -242,8 +230,7 @@ LaneMask SharedMemory::read(Warp& warp, LaneMask lanes, const Lanes& addresses, 
 
 bool SharedMemory::is_written(std::uint32_t address, std::uint32_t bytes) {
   for (std::uint32_t at = address; at < address + bytes; at += grain_) {
-    const Cell& cell = cell_at(at);
-    if (cell.kind == Kind::kNone && !cell.has_strong_write) return false;
+    if (!cell_at(at).is_written()) return false;
   }
   return true;
 }
@@ -271,11 +258,43 @@ void SharedMemory::write(const SharedAccess& access, const std::byte* value, boo
   }
 }
 
-void SharedMemory::begin_copy_in(const SharedAccess& access) {
+/// A barrier orders the accesses of threads. Only a proxy fence orders them with the copy engine's.
+inline void SharedMemory::check_refill_fenced(const Visitor& copier, const Cell& cell,
+                                              std::uint32_t address) const {
+  const auto check = [&](int thread, Time time, Pc pc, Kind kind) {
+    // If not even a barrier orders the two, that is the mistake to report.
+    if (time > copier.known.proxy_fenced(thread) && copier.knows(thread, time))
+      report_unfenced_refill(copier, address, thread, pc, kind);
+  };
+  for (const Visit& visit : cell.visits) {
+    if (visit.kind > Kind::kStrongWrite) continue;
+    for_each_lane(visit.lanes, [&](int lane) {
+      check(visit.warp * kWarpSize + lane, visit.time, visit.pc, visit.kind);
+    });
+  }
+  if (cell.kind == Kind::kWrite) check(cell.thread, cell.time, cell.pc, cell.kind);
+}
+
+void SharedMemory::begin_copy_in(const SharedAccess& access, bool needs_proxy_fence) {
   const Visitor copier = visitor(access, Kind::kCopyIn);
   check_wgmma_reads(copier, access);
-  for (std::uint32_t at = access.address; at < access.address + access.bytes; at += grain_)
-    overwrite(copier, cell_at(at), at);
+  for (std::uint32_t at = access.address; at < access.address + access.bytes; at += grain_) {
+    Cell& cell = cell_at(at);
+    if (needs_proxy_fence) check_refill_fenced(copier, cell, at);
+    overwrite(copier, cell, at);
+  }
+}
+
+void SharedMemory::note_copied_garbage(std::uint32_t address, std::uint64_t source) {
+  cell_at(address).kind = Kind::kCopiedGarbage;
+  garbage_sources_[address >> grain_shift_] = source;
+}
+
+void SharedMemory::check_not_copied_garbage(std::uint32_t address, const std::string& use) const {
+  const Cell& cell = cells_[address >> grain_shift_];
+  if (cell.generation != generation_ || cell.kind != Kind::kCopiedGarbage) return;
+  report_unwritten_global(owner_.cluster.warp_of(cell.thread), cell.thread % kWarpSize, cell.pc,
+                          "copies", garbage_sources_.at(address >> grain_shift_), use);
 }
 
 void SharedMemory::end_copy_in(Extent range, int actor, Time time) {
@@ -314,7 +333,9 @@ void SharedMemory::begin_copy_out(const SharedAccess& access) {
     Cell& cell = cell_at(at);
     check_write_seen(copier, cell, at);
     if (cell.has_strong_write) check_visits(copier, cell, at);
-    if (!is_written(at, grain_)) {
+    if (!cell.is_written()) {
+      check_not_copied_garbage(
+          at, text("The value is stored at ", owner_.describe_line(access.warp.pc), ". "));
       access.warp.fail(
           FaultKind::kUnwrittenShared, access.lane,
           text("its bulk store reads ", describe_address(at),
@@ -336,7 +357,7 @@ void SharedMemory::end_copy_out(const SharedAccess& access) {
           visit.lanes != lane_bit(access.lane))
         continue;
       visit.time = now;
-      visit.kind = Kind::kRead;
+      visit.kind = Kind::kCopiedOut;
       break;
     }
   }
@@ -362,7 +383,7 @@ bool SharedMemory::read_for_wgmma(const Warpgroup& group, std::span<Warp> reader
           cell.kind == checked->kind && !cell.has_strong_write)
         continue;
       checked = cell.has_strong_write ? nullptr : &cell;
-      is_all_written = is_all_written && (cell.kind != Kind::kNone || cell.has_strong_write);
+      is_all_written = is_all_written && cell.is_written();
       for (std::size_t i = 0; i < readers.size(); ++i) {
         const Visitor reader{readers[i],       0,      readers[i].actor(0),
                              Kind::kWgmmaRead, kNever, known[i]};
@@ -396,52 +417,6 @@ void SharedMemory::check_wgmma_reads(const Visitor& writer, const SharedAccess& 
                "read the new data, it lacks a wait for it."));
     }
   }
-}
-
-void SharedMemory::report_race(const Visitor& visitor, std::uint32_t address, int other_thread,
-                               Pc other_pc, Kind other_kind, Time other_time) const {
-  const auto verb = [](Kind kind) {
-    if (kind == Kind::kCopyIn) return "starts an asynchronous copy into";
-    if (kind == Kind::kCopyOut) return "starts a bulk store from";
-    if (kind == Kind::kWgmmaRead) return "starts a wgmma that reads";
-    return kind == Kind::kRead || kind == Kind::kStrongRead ? "reads" : "writes";
-  };
-  const Block& block = visitor.warp.block;
-  const char* advice =
-      "Nothing orders the two, so either may come first. Is a __syncthreads() missing between "
-      "them?";
-  if (other_kind == Kind::kCopyOut) {
-    advice =
-        "That store may still be reading. Its thread must commit it and run "
-        "cp.async.bulk.wait_group.read first.";
-  } else if (other_kind == Kind::kCopyIn) {
-    advice = other_time == kNever
-                 ? "That copy is still in flight. Wait for it first: on its mbarrier, in a loop "
-                   "and with the right parity and byte count, or with cp.async.wait_group."
-                 : "This thread has not waited for that copy. It must wait itself, or pass a "
-                   "barrier with a thread that has.";
-  } else if (&block.cluster.warp_of(other_thread).block != &block) {
-    advice =
-        visitor.kind == Kind::kCopyIn
-            ? "The copy may overwrite data that is still in use. Wait first until the threads of "
-              "that block have said that they are done: on an mbarrier, or at a cluster.sync()."
-            : "Nothing orders the two blocks, so either may come first. Is a cluster.sync() "
-              "missing between them? A __syncthreads() orders only one block, and a relaxed "
-              "arrival orders no data.";
-  } else if (visitor.kind == Kind::kCopyIn) {
-    advice =
-        "The copy may overwrite data that is still in use. Refill a buffer only after a barrier "
-        "that all its users have passed, and read it only after waiting for the copy.";
-  } else if (other_thread / kWarpSize == visitor.warp.id) {
-    advice =
-        "Nothing orders the two: even the lanes of one warp run independently. Is a __syncwarp() "
-        "or __syncthreads() missing between them?";
-  }
-  visitor.warp.fail(
-      FaultKind::kRace, visitor.lane,
-      text("it ", verb(visitor.kind), " ", describe_for(visitor.warp, address), ", and ",
-           block.cluster.describe_actor(other_thread, block), " ", verb(other_kind),
-           " the same place at ", block.describe_line(other_pc), ". ", advice));
 }
 
 }  // namespace workbook::simulator

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <span>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "simulator/machine/launch.h"
@@ -66,9 +67,14 @@ class SharedMemory {
   void write(const SharedAccess& access, const std::byte* value, bool is_strong);
 
   /// Notes that an asynchronous copy may write the range at any moment from now on.
-  void begin_copy_in(const SharedAccess& access);
+  /// If it @p needs_proxy_fence, as a bulk copy does, one must follow the earlier accesses.
+  void begin_copy_in(const SharedAccess& access, bool needs_proxy_fence);
   /// Notes that the copy is over for whoever knows @p actor at @p time.
   void end_copy_in(Extent range, int actor, Time time);
+  /// Notes that the copy has brought the cell at @p address the unwritten global @p source.
+  void note_copied_garbage(std::uint32_t address, std::uint64_t source);
+  /// Stops the kernel if that is why @p address is unwritten. @p use says where the value went.
+  void check_not_copied_garbage(std::uint32_t address, const std::string& use) const;
   /// Notes that a bulk copy may read the range at any moment from now on.
   void begin_copy_out(const SharedAccess& access);
   /// Notes that the thread which started that copy has waited for it.
@@ -88,12 +94,14 @@ class SharedMemory {
  private:
   enum class Kind : std::uint8_t {
     kNone,
+    kCopiedGarbage,
     kRead,
     kWrite,
     kStrongRead,
     kStrongWrite,
     kWgmmaRead,
     kCopyIn,
+    kCopiedOut,
     kCopyOut
   };
   /// An access by some lanes of a warp since the last plain write.
@@ -114,13 +122,28 @@ class SharedMemory {
     Kind kind = Kind::kNone;
     bool has_strong_write = false;
     std::vector<Visit> visits;
+
+    bool is_written() const { return kind > Kind::kCopiedGarbage || has_strong_write; }
   };
   /// What one warpgroup's wgmmas have read. They finish in order, so only the last read matters.
   struct WgmmaReads {
     int actor = 0;
     std::vector<std::pair<Time, Pc>> by_chunk;
   };
-  struct Visitor;
+  /// The thread that is making an access, and what it knows.
+  struct Visitor {
+    Warp& warp;
+    int lane;
+    int thread;  // As an actor.
+    Kind kind;
+    Time now;
+    const Clock& known;
+
+    bool knows(int actor, Time time) const { return sees(actor, time) || time <= known.of(actor); }
+    bool sees(int actor, Time time) const {
+      return time <= known.visible(actor) || (actor == thread && time != kNever);
+    }
+  };
 
   Cell& cell_at(std::uint32_t address);
   Visitor visitor(const SharedAccess& access, Kind kind) const;
@@ -131,8 +154,13 @@ class SharedMemory {
   void check_write_seen(const Visitor& visitor, const Cell& cell, std::uint32_t address) const;
   void check_visits(const Visitor& visitor, const Cell& cell, std::uint32_t address) const;
   void check_proxy_fenced(const Visitor& visitor, const Cell& cell, std::uint32_t address) const;
+  void check_refill_fenced(const Visitor& copier, const Cell& cell, std::uint32_t address) const;
   void check_wgmma_reads(const Visitor& writer, const SharedAccess& access) const;
   void overwrite(const Visitor& visitor, Cell& cell, std::uint32_t address);
+  [[noreturn]] void report_unfenced_refill(const Visitor& copier, std::uint32_t address,
+                                           int other_thread, Pc other_pc, Kind other_kind) const;
+  [[noreturn]] void report_narrow_scope(const Visitor& reader, const Cell& cell,
+                                        std::uint32_t address) const;
   [[noreturn]] void report_race(const Visitor& visitor, std::uint32_t address, int other_thread,
                                 Pc other_pc, Kind other_kind, Time other_time) const;
 
@@ -140,7 +168,8 @@ class SharedMemory {
   std::vector<Region> regions_;
   std::vector<std::byte> bytes_;
   std::vector<Cell> cells_;
-  std::vector<WgmmaReads> wgmma_reads_;  // By warpgroup.
+  std::vector<WgmmaReads> wgmma_reads_;                               // By warpgroup.
+  std::unordered_map<std::uint32_t, std::uint64_t> garbage_sources_;  // By cell.
   std::uint32_t grain_;
   int grain_shift_;
   std::uint64_t generation_ = 0;

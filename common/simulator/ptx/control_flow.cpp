@@ -112,4 +112,17 @@ bool decides_branch(const std::vector<Instruction>& code, Pc read) {
   return false;
 }
 
+bool is_result_used(const std::vector<Instruction>& code, Pc entry, Pc read) {
+  return std::any_of(code.begin() + entry, code.end(), [&](const Instruction& instruction) {
+    return std::ranges::find_first_of(instruction.reads, code[read].writes) !=
+           instruction.reads.end();
+  });
+}
+
+bool may_repeat(const std::vector<Instruction>& code, Pc pc) {
+  return std::any_of(code.begin() + pc, code.end(), [&](const Instruction& instruction) {
+    return std::ranges::any_of(instruction.targets, [&](Pc target) { return target <= pc; });
+  });
+}
+
 }  // namespace workbook::simulator

@@ -22,4 +22,10 @@ void rank_instructions(std::vector<Instruction>& code, Pc entry);
 /// Whether a branch soon after @p read depends on the value that it read, as in a spin-wait.
 bool decides_branch(const std::vector<Instruction>& code, Pc read);
 
+/// Whether any instruction from @p entry on takes a result of @p read.
+bool is_result_used(const std::vector<Instruction>& code, Pc entry, Pc read);
+
+/// Whether a branch goes back over @p pc, as one must if it is in a loop.
+bool may_repeat(const std::vector<Instruction>& code, Pc pc);
+
 }  // namespace workbook::simulator

@@ -40,8 +40,15 @@ class FunctionDecoder {
     routine_.end_slot = program_.slots;
     resolve_jumps();
     rank_instructions(program_.code, routine_.entry);
-    for (const Pc pc : strong_reads_)
-      program_.code[pc].reads_flag = decides_branch(program_.code, pc);
+    for (const Pc pc : strong_reads_) {
+      Instruction& read = program_.code[pc];
+      read.reads_flag = decides_branch(program_.code, pc);
+      read.is_result_used = is_result_used(program_.code, routine_.entry, pc);
+      // The loop round a function's read may be in its caller.
+      const bool may_poll = read.reads_flag || (read.is_atomic && read.is_result_used);
+      if (may_poll && (routine_.entry != 0 || may_repeat(program_.code, pc)))
+        program_.may_wait_for_blocks = true;
+    }
   }
 
  private:
@@ -145,6 +152,7 @@ class FunctionDecoder {
 
   void read_instruction(TokenReader& reader) {
     Instruction instruction{.where = lines_.current()};
+    instruction.is_in_memcpy_async = lines_.is_in_memcpy_async();
     if (reader.accept("@")) {
       instruction.guard_negated = reader.accept("!");
       const Symbol guard = symbols_.find(reader.name());

@@ -67,16 +67,19 @@ struct Location {
 
 /// One decoded instruction.
 struct Instruction {
-  Action action;               ///< What it does.
-  Slot guard = kZeroSlot;      ///< Its `@p` predicate, if not kZeroSlot.
-  bool guard_negated = false;  ///< Whether that is `@!p`.
-  bool ends_path = false;      ///< Whether the lanes that run it never reach the next one.
-  bool reads_flag = false;     ///< A volatile or atomic read that a branch depends on.
-  bool is_move = false;        ///< Whether it only copies values. See WgmmaQueue.
-  bool is_wgmma = false;       ///< Whether it is a `wgmma.mma_async`.
-  bool only_debugs = false;    ///< Whether it serves only a `printf` or an `assert`.
-  Role role = Role::kCompute;  ///< What it does with undefined values.
-  std::uint32_t rank = 0;      ///< Of diverged lanes, those at the lowest rank run first.
+  Action action;                ///< What it does.
+  Slot guard = kZeroSlot;       ///< Its `@p` predicate, if not kZeroSlot.
+  bool guard_negated = false;   ///< Whether that is `@!p`.
+  bool ends_path = false;       ///< Whether the lanes that run it never reach the next one.
+  bool reads_flag = false;      ///< A volatile or atomic read that a branch depends on.
+  bool is_result_used = false;  ///< A volatile or atomic read whose value some instruction takes.
+  bool is_atomic = false;       ///< Whether it is an atomic, or an atomic load.
+  bool is_move = false;         ///< Whether it only copies values. See WgmmaQueue.
+  bool is_wgmma = false;        ///< Whether it is a `wgmma.mma_async`.
+  bool only_debugs = false;     ///< Whether it serves only a `printf` or an `assert`.
+  bool is_in_memcpy_async = false;  ///< Whether it is part of `cuda::memcpy_async`.
+  Role role = Role::kCompute;       ///< What it does with undefined values.
+  std::uint32_t rank = 0;           ///< Of diverged lanes, those at the lowest rank run first.
   std::uint32_t lap_rank = 0;  ///< If it starts a loop: the rank of lanes about to go round again.
   std::vector<Pc> targets;     ///< Where it may branch to.
   std::vector<Slot> reads;     ///< Its sources.
@@ -147,6 +150,8 @@ struct Program {
   bool needs_cluster = false;         ///< Whether it has `__cluster_dims__`, with or without sizes.
   unsigned max_cluster_blocks = 0;    ///< From `__launch_bounds__`, or 0.
   bool uses_cluster_barrier = false;  ///< Whether it has a `barrier.cluster`.
+  bool may_wait_for_blocks = false;   ///< Whether it may poll a flag or an atomic in a loop.
+  std::vector<Pc> compare_and_swaps;  ///< Its `atom.cas` instructions, in order.
 };
 
 /// Decodes the kernel called @p name, or throws a Stop. The result refers to @p module.

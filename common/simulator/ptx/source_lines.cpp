@@ -45,6 +45,10 @@ void SourceLines::read_loc(TokenReader& reader) {
     current_ = locate(*caller);
   }
   blamed_[position] = current_;
+  is_in_memcpy_async_ =
+      (here.file != nullptr && here.file->find("/cuda/__memcpy_async/") != std::string::npos) ||
+      (caller && within_memcpy_async_[*caller]);
+  within_memcpy_async_[position] = is_in_memcpy_async_;
 }
 
 }  // namespace workbook::simulator

@@ -21,6 +21,8 @@ class SourceLines {
   void begin_function() { current_ = {}; }       ///< Forgets the previous function's last line.
   Location current() const { return current_; }  ///< The line of the next instruction.
   Location first() const { return first_; }      ///< The line that declares the kernel.
+  /// Whether the next instruction is inlined from libcu++'s `cuda::memcpy_async`.
+  bool is_in_memcpy_async() const { return is_in_memcpy_async_; }
 
  private:
   using Position = std::array<std::uint64_t, 3>;  // File, line and column.
@@ -30,7 +32,9 @@ class SourceLines {
   const Module& module_;
   Location first_;
   Location current_;
-  std::map<Position, Location> blamed_;  // The line that each position last counted as.
+  std::map<Position, Location> blamed_;           // The line that each position last counted as.
+  std::map<Position, bool> within_memcpy_async_;  // Whether each position last was.
+  bool is_in_memcpy_async_ = false;
 };
 
 }  // namespace workbook::simulator

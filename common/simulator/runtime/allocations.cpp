@@ -15,6 +15,11 @@
 namespace workbook::simulator {
 namespace {
 
+// Device memory is the host's, and a leak must not use that up. Each allocation also takes three
+// of the 65,530 mappings that Linux gives a process.
+constexpr std::uint64_t kMostGibibytes = 1;
+constexpr std::size_t kMostAllocations = 10'000;
+
 /// The unused addresses on each side. An overrun stays nearest to the allocation that it left.
 std::size_t margin_for(std::size_t bytes) {
   constexpr std::size_t kLeastMargin = std::size_t{1} << 24;
@@ -25,6 +30,13 @@ std::size_t margin_for(std::size_t bytes) {
 
 void* Allocations::allocate(std::size_t bytes) {
   if (bytes > h100::kMemoryBytes) return nullptr;
+  if (bytes_held_ + bytes > kMostGibibytes << 30 || sizes_.size() == kMostAllocations) {
+    stop(FaultKind::kLimit, {}, "",
+         text("the program asks for ", byte_count(bytes), " while it holds ",
+              byte_count(bytes_held_), " in ", sizes_.size(),
+              " allocations, and the simulator gives it at most ", kMostGibibytes, " GiB in ",
+              kMostAllocations, " allocations. Is a cudaFree missing for a cudaMalloc?"));
+  }
   const std::size_t margin = margin_for(bytes);
   void* reserved = mmap(nullptr, 3 * margin, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (reserved == MAP_FAILED) return nullptr;
@@ -35,6 +47,8 @@ void* Allocations::allocate(std::size_t bytes) {
   }
   std::fill_n(data, bytes, kGarbage);
   sizes_[reinterpret_cast<std::uint64_t>(data)] = bytes;
+  bytes_held_ += bytes;
+  unwritten.add(reinterpret_cast<std::uint64_t>(data), bytes);
   return data;
 }
 
@@ -43,6 +57,8 @@ bool Allocations::release(void* data) {
   if (found == sizes_.end()) return false;
   const std::size_t margin = margin_for(found->second);
   munmap(static_cast<std::byte*>(data) - margin, 3 * margin);
+  bytes_held_ -= found->second;
+  unwritten.remove(found->first);
   sizes_.erase(found);
   return true;
 }

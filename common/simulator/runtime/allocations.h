@@ -8,14 +8,17 @@
 #include <vector>
 
 #include "simulator/machine/memory_map.h"
+#include "simulator/machine/unwritten_memory.h"
 
 namespace workbook::simulator {
 
 /// Hands out host memory as device memory.
 class Allocations {
  public:
-  void* allocate(std::size_t bytes);  ///< Returns garbage-filled memory, or null if there is none.
-  bool release(void* data);           ///< Returns false unless @p data came from allocate().
+  /// Returns garbage-filled memory, or null if an H100 or the host has none. Throws a Stop if the
+  /// allocations together would pass the simulator's limit.
+  void* allocate(std::size_t bytes);
+  bool release(void* data);  ///< Returns false unless @p data came from allocate().
   /// Whether the @p bytes bytes at @p data start in or near an allocation, and do not fit it.
   bool overruns(const void* data, std::size_t bytes) const;
 
@@ -25,9 +28,12 @@ class Allocations {
 
   std::vector<Region> regions() const;  ///< All that a kernel may touch now.
 
+  UnwrittenMemory unwritten;  ///< What nothing has written yet.
+
  private:
   std::map<std::uint64_t, std::size_t> sizes_;  // By address.
   std::map<std::uint64_t, Region> named_;       // By number.
+  std::uint64_t bytes_held_ = 0;
   std::uint64_t names_added_ = 0;
 };
 

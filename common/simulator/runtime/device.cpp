@@ -38,6 +38,12 @@ std::vector<LaunchRecord> take_launches() {
 
 void set_tracing(bool is_on) { DeviceLock()->is_tracing = is_on; }
 
+void set_blocks_reversed(bool is_on) { DeviceLock()->reverses_blocks = is_on; }
+
+void mark_unwritten(const void* data, std::size_t bytes) {
+  DeviceLock()->allocations.unwritten.mark(reinterpret_cast<std::uint64_t>(data), bytes, true);
+}
+
 std::optional<Fault> take_fault() {
   const DeviceLock device;
   device->sticky_error = cudaSuccess;

@@ -22,6 +22,7 @@ struct Device {
   std::optional<Fault> fault;              ///< For take_fault().
   cudaError_t sticky_error = cudaSuccess;  ///< Set from a kernel's fault until take_fault().
   bool is_tracing = false;                 ///< From set_tracing().
+  bool reverses_blocks = false;            ///< From set_blocks_reversed().
   std::mutex mutex;                        ///< Host threads use the device one at a time.
 };
 

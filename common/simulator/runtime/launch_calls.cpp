@@ -68,7 +68,8 @@ void check_attributes(const Program& program, const cudaLaunchConfig_t& config) 
       case cudaLaunchAttributePreferredSharedMemoryCarveout:
       case cudaLaunchAttributeClusterSchedulingPolicyPreference:
       case cudaLaunchAttributeClusterDimension:
-        continue;  // cluster_shape() reads the last, and the others change only timing.
+        continue;  // Those that neither cluster_shape() nor is_dependent() reads change only
+                   // timing.
       case cudaLaunchAttributeCooperative:
         if (attribute.val.cooperative == 0) continue;
         break;
@@ -80,6 +81,14 @@ void check_attributes(const Program& program, const cudaLaunchConfig_t& config) 
               " is not modelled. Clusters run one after another, so there are no cooperative "
               "launches."));
   }
+}
+
+/// Whether the launch may start before the kernel ahead of it has ended.
+bool is_dependent(const cudaLaunchConfig_t& config) {
+  return std::ranges::any_of(std::span(config.attrs, config.numAttrs), [](const auto& attribute) {
+    return attribute.id == cudaLaunchAttributeProgrammaticStreamSerialization &&
+           attribute.val.programmaticStreamSerializationAllowed != 0;
+  });
 }
 
 /// Holds PTX for compute capability 8.0 to what every card that may load it can do.
@@ -157,17 +166,21 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* fu
     check_shape(kernel, *config);
     const std::optional<dim3> cluster = cluster_shape(kernel, *config);
     Trace trace;
-    const LaunchOptions options{.grid = config->gridDim,
-                                .block = config->blockDim,
-                                .dynamic_shared_bytes = config->dynamicSmemBytes,
-                                .cluster = cluster.value_or(dim3()),
-                                .is_cluster_explicit = cluster.has_value(),
-                                .trace = device->is_tracing ? &trace : nullptr};
+    const LaunchOptions options{
+        .grid = config->gridDim,
+        .block = config->blockDim,
+        .dynamic_shared_bytes = config->dynamicSmemBytes,
+        .cluster = cluster.value_or(dim3()),
+        .is_cluster_explicit = cluster.has_value(),
+        .trace = device->is_tracing ? &trace : nullptr,
+        .is_dependent = is_dependent(*config),
+        .is_reversed = device->reverses_blocks && !program.may_wait_for_blocks,
+        .unwritten = &device->allocations.unwritten};
     LaunchCounts counts = run_launch(program, options, arguments, device->allocations.regions());
     if (device->launches.size() == kMaxRecords) device->launches.pop_front();
     device->launches.push_back({program.name, config->gridDim, config->blockDim, config->stream,
                                 std::move(counts.lines), counts.instructions, options.cluster,
-                                std::move(trace)});
+                                counts.may_depend_on_block_order, std::move(trace)});
     return cudaSuccess;
   });
 }

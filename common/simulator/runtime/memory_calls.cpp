@@ -36,12 +36,29 @@ cudaError_t find_symbol(const void* symbol, std::size_t offset, std::size_t byte
   }
 }
 
+std::uint64_t as_address(const void* data) { return reinterpret_cast<std::uint64_t>(data); }
+
+/// The host writes this memory without a call, so all of it counts as written.
+cudaError_t allocate_for_host(void** data, std::size_t bytes) {
+  if (const cudaError_t error = cudaMalloc(data, bytes)) return error;
+  DeviceLock()->allocations.unwritten.remove(as_address(*data));
+  return cudaSuccess;
+}
+
 }  // namespace
 
 extern "C" {
 
 cudaError_t cudaMalloc(void** data, std::size_t bytes) {
-  *data = bytes == 0 ? nullptr : DeviceLock()->allocations.allocate(bytes);
+  const DeviceLock device;
+  *data = nullptr;
+  try {
+    if (bytes != 0) *data = device->allocations.allocate(bytes);
+  } catch (const Stop& stopped) {
+    // It lasts as a kernel's fault does, because a program that leaks seldom checks for errors.
+    if (!device->fault) device->fault = stopped.fault;
+    if (device->sticky_error == cudaSuccess) device->sticky_error = cudaErrorMemoryAllocation;
+  }
   return finish_call(bytes != 0 && *data == nullptr ? cudaErrorMemoryAllocation : cudaSuccess);
 }
 
@@ -55,11 +72,13 @@ cudaError_t cudaMallocAsync(void** data, std::size_t bytes, cudaStream_t) {
   return cudaMalloc(data, bytes);
 }
 cudaError_t cudaMallocManaged(void** data, std::size_t bytes, unsigned) {
-  return cudaMalloc(data, bytes);
+  return allocate_for_host(data, bytes);
 }
-cudaError_t cudaMallocHost(void** data, std::size_t bytes) { return cudaMalloc(data, bytes); }
+cudaError_t cudaMallocHost(void** data, std::size_t bytes) {
+  return allocate_for_host(data, bytes);
+}
 cudaError_t cudaHostAlloc(void** data, std::size_t bytes, unsigned) {
-  return cudaMalloc(data, bytes);
+  return allocate_for_host(data, bytes);
 }
 cudaError_t cudaFreeAsync(void* data, cudaStream_t) { return cudaFree(data); }
 cudaError_t cudaFreeHost(void* data) { return cudaFree(data); }
@@ -68,6 +87,7 @@ cudaError_t cudaMemcpy(void* to, const void* from, std::size_t bytes, cudaMemcpy
   if (const cudaError_t error = check_range(to, bytes)) return error;
   if (const cudaError_t error = check_range(from, bytes)) return error;
   if (bytes != 0) std::memmove(to, from, bytes);
+  DeviceLock()->allocations.unwritten.copy(as_address(to), as_address(from), bytes);
   return cudaSuccess;
 }
 
@@ -79,6 +99,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaM
 cudaError_t cudaMemset(void* data, int value, std::size_t bytes) {
   if (const cudaError_t error = check_range(data, bytes)) return error;
   if (bytes != 0) std::memset(data, value, bytes);
+  DeviceLock()->allocations.unwritten.mark(as_address(data), bytes, false);
   return cudaSuccess;
 }
 

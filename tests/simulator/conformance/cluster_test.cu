@@ -299,6 +299,7 @@ __global__ void share_tiles(const __grid_constant__ CUtensorMap map, const Eleme
     }
     wait(&full[stage], round / 2 % 2);
     sum += tiles[stage][threadIdx.x] * (round + 1) + tiles[stage][kThreads + threadIdx.x];
+    fence_async_proxy();
     __syncthreads();
     if (threadIdx.x < 2) arrive_remote(address_in(threadIdx.x, &empty[stage]));
   }

@@ -32,6 +32,7 @@ __global__ void specialized(const int* input, int* output, unsigned producer) {
   if (threadIdx.x == producer) {
     for (int i = 0; i < kTiles; ++i, input += kTile) {
       wait(&empty[i % kStages], (i / kStages % 2) ^ 1);
+      fence_async_proxy();
       expect_bytes(&full[i % kStages], sizeof(stages[0]));
       bulk_load(stages[i % kStages], input, sizeof(stages[0]), &full[i % kStages]);
     }
