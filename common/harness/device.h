@@ -28,6 +28,12 @@ std::optional<std::string> why_unusable();
 /// Tells the device a tensor's name and exact extent, for as long as the result lives.
 std::shared_ptr<void> name_buffer(const std::string& name, const void* data, std::size_t bytes);
 
+/// Makes the simulator report a kernel that uses a range before writing it. A GPU cannot.
+void mark_unwritten(const void* data, std::size_t bytes);
+
+/// While the result lives, the simulator runs blocks from last to first. A GPU picks its own order.
+std::shared_ptr<void> reverse_blocks();
+
 /// Explains @p status, an error from launching or running a step.
 std::string explain(cudaError_t status);
 

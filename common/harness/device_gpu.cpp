@@ -40,6 +40,10 @@ std::shared_ptr<void> name_buffer(const std::string& /*name*/, const void* /*dat
   return nullptr;
 }
 
+void mark_unwritten(const void* /*data*/, std::size_t /*bytes*/) {}
+
+std::shared_ptr<void> reverse_blocks() { return nullptr; }
+
 std::string explain(cudaError_t status) {
   return text("CUDA error: ", cudaGetErrorString(status), "\nLikely cause: ", likely_cause(status),
               ". `--device sim` names the line.");

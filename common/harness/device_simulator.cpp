@@ -19,6 +19,13 @@ std::shared_ptr<void> name_buffer(const std::string& name, const void* data, std
   return std::make_shared<simulator::NamedBuffer>(name, data, bytes);
 }
 
+void mark_unwritten(const void* data, std::size_t bytes) { simulator::mark_unwritten(data, bytes); }
+
+std::shared_ptr<void> reverse_blocks() {
+  simulator::set_blocks_reversed(true);
+  return {nullptr, [](void*) { simulator::set_blocks_reversed(false); }};
+}
+
 std::string explain(cudaError_t status) {
   if (const auto fault = simulator::take_fault()) return fault->message;
   return text("CUDA error: the launcher returned \"", cudaGetErrorString(status),

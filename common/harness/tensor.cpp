@@ -58,7 +58,10 @@ std::string describe(const std::string& tensor, const Layout& layout) {
 
 std::shared_ptr<std::byte> allocate(std::size_t bytes) {
   void* memory = nullptr;
-  require_success(cudaMalloc(&memory, std::max<std::size_t>(bytes, 1)), "allocate memory");
+  const cudaError_t status = cudaMalloc(&memory, std::max<std::size_t>(bytes, 1));
+  // What the step has leaked counts towards the simulator's limit, whose message says so.
+  if (status != cudaSuccess && device::is_simulator()) throw Failure(device::explain(status));
+  require_success(status, "allocate memory");
   return {static_cast<std::byte*>(memory), cudaFree};
 }
 
@@ -99,6 +102,8 @@ void Tensor::restore() const {
   // The copy may still be under way, and the step's stream would not wait for it.
   require_success(cudaDeviceSynchronize(), "copy to the device");
 }
+
+void Tensor::mark_unwritten() const { device::mark_unwritten(rows_.data, end_ - begin_); }
 
 std::vector<float> Tensor::download() const {
   const Image image = download_image();

@@ -60,6 +60,9 @@ class Tensor {
   /// Puts back the initial values and the guards.
   void restore() const;
 
+  /// Tells the device that its elements hold no values, so that a step must not use them.
+  void mark_unwritten() const;
+
   /// The current values. Throws a Failure if a byte outside the elements has changed.
   std::vector<float> download() const;
 

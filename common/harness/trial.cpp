@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <fstream>
 #include <utility>
 
@@ -56,6 +57,7 @@ const Tensor& Trial::input(const std::string& name, const TensorSpec& spec,
 
 const Tensor& Trial::output(const std::string& name, const TensorSpec& spec) {
   entries_.push_back({std::make_unique<Tensor>(name, spec), false, nullptr});
+  entries_.back().tensor->mark_unwritten();
   return *entries_.back().tensor;
 }
 
@@ -99,7 +101,10 @@ void Trial::enqueue(cudaStream_t stream) const {
 }
 
 void Trial::restore() const {
-  for (const Entry& entry : entries_) entry.tensor->restore();
+  for (const Entry& entry : entries_) {
+    entry.tensor->restore();
+    if (!entry.is_input) entry.tensor->mark_unwritten();
+  }
 }
 
 void Trial::verify() const {
@@ -171,7 +176,23 @@ std::vector<float> output_for(const std::map<std::string, std::vector<float>>& i
 }
 
 ::testing::AssertionResult passes(const Trial& trial) {
-  return judge([&] { trial.run(); });
+  return judge([&] {
+    // Blocks that do not race can still learn their order from atomics, and may rely on it.
+    if (std::ranges::none_of(trial.run(), &simulator::LaunchRecord::may_depend_on_block_order))
+      return;
+    if (!options().dump.empty()) return;  // A GPU has no second run to compare this one with.
+    const auto reversal = device::reverse_blocks();
+    trial.restore();
+    try {
+      trial.run();
+    } catch (const Failure& failure) {
+      throw Failure(
+          text("depends on the order of blocks: the step is right when they run from first to "
+               "last, and wrong when they run from last to first. A GPU may run them in any "
+               "order.\n",
+               failure.what()));
+    }
+  });
 }
 
 }  // namespace workbook::harness
