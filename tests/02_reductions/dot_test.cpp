@@ -155,22 +155,27 @@ TEST_F(DotProduction, RandomCases) {
 }
 
 TEST_F(DotProduction, SameBitsOnEveryRun) {
-  if (device::is_simulator()) GTEST_SKIP() << "the simulator always runs blocks in one order";
+  // A GPU changes the order of blocks from run to run. The simulator has only two orders, which
+  // often round alike, and so it tries several inputs.
+  const bool is_simulated = device::is_simulator();
   Random random;
-  const Tensor* result = nullptr;
-  const Trial trial = make_trial({1024, 2048}, random, &result);
-  ASSERT_TRUE(judge([&] {
-    trial.run();
-    const std::vector<float> first = result->download();
-    for (int run = 0; run < 10; ++run) {
+  for (int input = 0; input < (is_simulated ? 8 : 1); ++input) {
+    const Tensor* result = nullptr;
+    const Trial trial = make_trial({is_simulated ? 48 : 1024, 2048}, random, &result);
+    ASSERT_TRUE(judge([&] {
       trial.run();
-      if (result->download() == first) continue;
-      throw Failure(
-          text("not reproducible: two runs on the same input gave different sums\n"
-               "Likely cause: atomics add in a different order each time.\nCase: ",
-               trial.description()));
-    }
-  }));
+      const std::vector<float> first = result->download();
+      const auto reversal = device::reverse_blocks();
+      for (int run = 0; run < (is_simulated ? 1 : 10); ++run) {
+        trial.run();
+        if (result->download() == first) continue;
+        throw Failure(
+            text("not reproducible: two runs on the same input gave different sums\n"
+                 "Likely cause: atomics add in a different order each time.\nCase: ",
+                 trial.description()));
+      }
+    }));
+  }
 }
 
 TEST_F(DotProduction, MoreThan2To32Elements) {

@@ -8,6 +8,7 @@
 #include "device/grid.cuh"
 #include "mistake.h"
 #include "operators/dot.h"
+#include "wrong_last_block.cuh"
 
 namespace workbook::dot {
 namespace {
@@ -19,6 +20,7 @@ struct Mistakes {
   bool missed_tail = makes_mistake("missed_tail");
   bool bf16_accumulator = makes_mistake("bf16_accumulator");
   bool plain_add = makes_mistake("plain_add");
+  bool plain_add_per_block = makes_mistake("plain_add_per_block");
   bool missing_barrier = makes_mistake("missing_barrier");
   bool interleaved_tree = makes_mistake("interleaved_tree");
 };
@@ -48,12 +50,18 @@ __global__ void dot_kernel(const Args args, const Mistakes makes) {
     const unsigned slot = threadIdx.x * spacing;
     partials[slot] += partials[slot + partner];
   }
-  if (threadIdx.x == 0) atomicAdd(args.result, partials[0]);
+  if (threadIdx.x != 0) return;
+  if (makes.plain_add_per_block) {
+    *args.result += partials[0];
+  } else {
+    atomicAdd(args.result, partials[0]);
+  }
 }
 
 }  // namespace
 
 cudaError_t launch(const Args& args, cudaStream_t stream) {
+  if (last_block::is_chosen()) return last_block::launch(args, stream);
   if (!makes_mistake("result_not_zeroed")) cudaMemsetAsync(args.result, 0, sizeof(float), stream);
   const auto blocks = static_cast<unsigned>(ceil_div(args.rows * args.width, kElementsPerBlock));
   if (blocks > 0) dot_kernel<<<blocks, kThreads, 0, stream>>>(args, {});
