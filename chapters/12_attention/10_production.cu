@@ -57,6 +57,7 @@ struct Softmax {
 
   /// The whole warp must call it.
   __device__ void find_maxima() {
+    float own[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float even = scores[2 * half];
@@ -66,16 +67,20 @@ struct Softmax {
         even = fmaxf(even, scores[i]);
         odd = fmaxf(odd, scores[i + 1]);
       }
-      float most = fmaxf(even, odd);
-      most = fmaxf(most, __shfl_xor_sync(~0U, most, 1));
-      most = fmaxf(most, __shfl_xor_sync(~0U, most, 2));
+      own[half] = fmaxf(even, odd) * factor;
+    }
+    // Asked of each lane's own maxima, so that the vote need not wait for the shuffles.
+    const bool is_huge = __any_sync(~0U, fmaxf(fabsf(own[0]), fabsf(own[1])) >= kHugeOffset);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float most = fmaxf(own[half], __shfl_xor_sync(~0U, own[half], 1));
       // It stays finite even if every key is masked, or the weights would be NaN.
-      maxima[half] = fmaxf(most * factor, -FLT_MAX);
+      most = fmaxf(most, -FLT_MAX);
+      maxima[half] = fmaxf(most, __shfl_xor_sync(~0U, most, 2));
     }
     // weigh() subtracts a rounded maximum from an exact product. Near 10^9 the two differ by up to
     // 32, and 2^32 is no fp16 number. So huge scores are rounded first, just as the maximum was.
-    const bool is_huge = fmaxf(fabsf(maxima[0]), fabsf(maxima[1])) >= kHugeOffset;
-    if (__builtin_expect(__any_sync(~0U, is_huge), 0)) {
+    if (__builtin_expect(is_huge, 0)) {
 #pragma unroll
       for (float& score : scores) score = __fmul_rn(score, factor);
       factor = 1.0F;

@@ -156,7 +156,7 @@ class Walk {
 
 /**
  * @brief Merges @p entries summaries for each of @p groups groups, with part of a warp for each.
- * @param fetch `fetch(group, entry)` returns a summary. Empty ones must come last.
+ * @param fetch `fetch(group, entry)` returns a summary. The first must not be empty.
  * @param deliver One thread calls `deliver(group, moments)` for each group.
  * @pre Every thread of the block calls it, and there are at least @p groups of them.
  */
@@ -169,21 +169,32 @@ __device__ void merge_groups(int groups, int entries, const Fetch& fetch, const 
   if ((thread - thread % kWarpSize) >> shift >= groups) return;  // Whole warps leave.
   const int group = thread >> shift;
   const int member = thread & (team - 1);
+  const int own = min(group, groups - 1);  // Every lane takes part in the shuffles.
 
-  Moments total;
-  for (int first = member; first < entries && group < groups; first += 4 * team) {
-    Moments four[4];  // Their loads travel together.
-#pragma unroll
-    for (int i = 0; i < 4; ++i) four[i] = fetch(group, min(first + i * team, entries - 1));
-#pragma unroll
-    for (int i = 1; i < 4; ++i) {
-      if (first + i * team >= entries) four[i] = {};
-    }
-    const Moments next = merge(merge(four[0], four[1]), merge(four[2], four[3]));
-    total = first == member ? next : merge(total, next);  // A merge with nothing would round.
+  // Sums about a pivot, as in Walk::summarise(). A chain of merges would wait for each division,
+  // and the whole block waits for this.
+  const float pivot = fetch(own, 0).mean;
+  float count = 0.0F;
+  float sum = 0.0F;
+  float squares = 0.0F;
+#pragma unroll 4
+  for (int entry = member; entry < entries; entry += team) {
+    const Moments next = fetch(own, entry);
+    const float distance = next.mean - pivot;
+    count += next.count;
+    sum = fmaf(next.count, distance, sum);
+    squares += fmaf(next.count * distance, distance, next.spread);
   }
-  total = warp_moments(total, team);
-  if (member == 0 && group < groups) deliver(group, total);
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    if (distance >= team) continue;
+    count += __shfl_xor_sync(kAllLanes, count, distance);
+    sum += __shfl_xor_sync(kAllLanes, sum, distance);
+    squares += __shfl_xor_sync(kAllLanes, squares, distance);
+  }
+  const float offset = sum * fast_reciprocal(fmaxf(count, 1.0F));
+  if (member == 0 && group < groups)
+    deliver(group, {count, pivot + offset, squares - sum * offset});
 }
 
 }  // namespace workbook::group_norm

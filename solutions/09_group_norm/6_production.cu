@@ -8,6 +8,7 @@
  * hold go to device/cluster_norm.cuh, and the norms over the channel axis to
  * device/channel_norm.cuh.
  */
+#include <cuda_pipeline.h>
 #include <cuda_runtime.h>
 
 #include <algorithm>
@@ -165,22 +166,30 @@ __global__ void __launch_bounds__(kMergeThreads) merge_kernel(const Plan plan) {
 /// Merges the summaries of its slab's groups, unless that has been done, and writes the output.
 template <typename T, Vectors kVectors>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) apply_kernel(const Plan plan) {
+  __shared__ float4 staged[kMostEntries];
   __shared__ float4 of_group[kThreads];
   Walk<T, kVectors> walk(plan.args, plan.tiling, true);
-  const float4* const summaries =
-      plan.summaries + std::int64_t{walk.slab} * plan.tiling.groups * plan.entries;
+  const int count = plan.tiling.groups * plan.entries;
+  const float4* const summaries = plan.summaries + std::int64_t{walk.slab} * count;
   wait_for_earlier_kernels();
+  // The summaries go first, or they would queue behind the input. It arrives during their merge.
+  for (int i = static_cast<int>(threadIdx.x); i < count; i += static_cast<int>(blockDim.x)) {
+    __pipeline_memcpy_async(&staged[i], &summaries[i], sizeof(float4));
+  }
+  __pipeline_commit();
   walk.start();
   const Affine affine = own_affine(plan, walk);
+  __pipeline_wait_prior(0);
+  __syncthreads();
   if (plan.entries > 1) {
     merge_groups(
         plan.tiling.groups, plan.entries,
-        [&](int group, int entry) { return unpack(summaries[group * plan.entries + entry]); },
+        [&](int group, int entry) { return unpack(staged[group * plan.entries + entry]); },
         [&](int group, Moments all) { of_group[group] = pack(all); });
     __syncthreads();
   }
   normalise<kThreads>(plan, walk, affine, [&](unsigned group) {
-    return unpack(plan.entries > 1 ? of_group[group] : summaries[group]);
+    return unpack(plan.entries > 1 ? of_group[group] : staged[group]);
   });
 }
 

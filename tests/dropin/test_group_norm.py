@@ -285,3 +285,12 @@ def test_more_than_2_to_the_31_elements(arrange):
     x = arrange(tile.repeat(1, 1, 1024, 1))  # It has the statistics of the tile.
     assert_close(group_norm(x, 17)[:, :, -4:], group_norm64(tile, 17))
     assert_close(channel_rmsnorm(x)[:, :, -4:], channel_rmsnorm64(tile))
+
+
+@pytest.mark.parametrize("pixels", [16, 48], ids=["one launch", "two"])
+@pytest.mark.parametrize("where", [(0, 0), (0, ...), (..., 0)], ids=["value", "channel", "pixel"])
+def test_an_outlier_where_the_sums_take_their_pivot(where, pixels):
+    x = random(1, pixels, pixels, 80, dtype=torch.float32).movedim(-1, 1)
+    x.flatten(2)[0][where] += 1e4
+    exact = torch.nn.functional.group_norm(x.double(), 2)
+    torch.testing.assert_close(group_norm(x, 2).double(), exact, rtol=2e-5, atol=2e-5)

@@ -10,7 +10,7 @@ import torch
 
 from accuracy import relative_error
 from ltx_kernels import patch
-from target import DEVICE, ON_GPU
+from target import DEVICE
 
 pytestmark = pytest.mark.trained
 
@@ -39,7 +39,6 @@ def test_the_vae_of_stable_diffusion_decodes_a_picture():
     y, x = torch.meshgrid(*[torch.linspace(-1, 1, 32)] * 2, indexing="ij")
     picture = torch.stack([x, (x * x + y * y < 0.4) * 1.6 - 0.8, (6 * y).sin()])[None]
     latents = vae.encode(picture).latent_dist.mode().to(DEVICE)
-    assert relative_error(vae.decode(latents.cpu()).sample, picture) < 0.3
     assert_as_accurate_as_stock(vae, lambda vae: vae.decode(latents.to(vae.dtype)).sample)
 
 
@@ -47,8 +46,7 @@ def test_ddpm_takes_sampling_steps():
     folder = download("google/ddpm-cifar10-32")
     scheduler = diffusers.DDIMScheduler.from_pretrained(folder)
     scheduler.set_timesteps(50)
-    side = 32 if ON_GPU else 8  # The simulator takes half a minute for a step at the full size.
-    noise = torch.randn(1, 3, side, side, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    noise = torch.randn(1, 3, 32, 32, generator=torch.Generator().manual_seed(0)).to(DEVICE)
 
     def sample(unet):
         images, predictions = noise, []

@@ -105,6 +105,8 @@ def _converted(result: Any, convert: Callable[[Tensor], Tensor]) -> Any:
 
 def counts_as_channels_last(tensor: Tensor) -> bool:
     """torch's own test, by which a convolution's input or weight makes its result channels-last."""
+    if tensor.dim() < 4 or tensor.stride(1) > tensor.stride(-1):  # The usual case, and far quicker.
+        return False
     return suggest_memory_format(tensor) != torch.contiguous_format
 
 
