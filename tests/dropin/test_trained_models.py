@@ -10,7 +10,7 @@ import torch
 
 from accuracy import relative_error
 from ltx_kernels import patch
-from target import DEVICE
+from target import DEVICE, ON_GPU
 
 pytestmark = pytest.mark.trained
 
@@ -46,7 +46,8 @@ def test_ddpm_takes_sampling_steps():
     folder = download("google/ddpm-cifar10-32")
     scheduler = diffusers.DDIMScheduler.from_pretrained(folder)
     scheduler.set_timesteps(50)
-    noise = torch.randn(1, 3, 32, 32, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    side = 32 if ON_GPU else 16  # The full size would take a CPU most of a minute.
+    noise = torch.randn(1, 3, side, side, generator=torch.Generator().manual_seed(0)).to(DEVICE)
 
     def sample(unet):
         images, predictions = noise, []

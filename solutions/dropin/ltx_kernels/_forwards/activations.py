@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from .._activation import geglu, gelu, silu, swiglu
 from .._admission import guarded, guarded_by
 from .._fused.linears import call_linear, linear_gelu, suits_kernel
-from .._fused.plain import is_ours, objection_to_operands
+from .._fused.plain import is_ours, objection_to_operands, weight_and_bias
 from .._linear import linear
 from .._replacement import Replacement
 from .._usage import admit_step
@@ -45,7 +45,7 @@ def _linear_gelu(module: Any, hidden_states: Tensor) -> Tensor:
 @guarded_by(_objection_to_geglu_call)
 def _linear_geglu(module: Any, hidden_states: Tensor) -> Any:
     if suits_kernel(module.proj, hidden_states):
-        return linear(hidden_states, module.proj.weight, module.proj.bias, activation="geglu")
+        return linear(hidden_states, *weight_and_bias(module.proj), activation="geglu")
     packed = call_linear(module.proj, hidden_states)
     if admit_step(module, objection_to_operands(packed, differentiable=True)):
         return geglu(packed, approximate=False, gate_half="second")
@@ -57,7 +57,7 @@ def _linear_geglu(module: Any, hidden_states: Tensor) -> Any:
 def _linear_swiglu(module: Any, hidden_states: Tensor) -> Any:
     is_silu = type(module.activation) is nn.SiLU and is_ours(module.activation)
     if is_silu and suits_kernel(module.proj, hidden_states):
-        return linear(hidden_states, module.proj.weight, module.proj.bias, activation="swiglu")
+        return linear(hidden_states, *weight_and_bias(module.proj), activation="swiglu")
     packed = call_linear(module.proj, hidden_states)
     if is_silu and admit_step(module, objection_to_operands(packed, differentiable=True)):
         return swiglu(packed, gate_half="second")

@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.backends import cuda
-from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from .._admission import NEEDS_GRADIENT
 from .._attention import HEAD_SIZES, attention
 from .._autograd import is_transformed, needs_gradient
 from .._library import objection_to_wgmma
 from .._usage import admit_attention
-from .plain import objection_to_operands
+from .plain import is_static, objection_to_operands
 
 _DISPATCH = "diffusers.models.attention_dispatch"
 _CHOSEN = "a backend has been chosen, or other code intercepts the call"
@@ -115,7 +114,7 @@ def _objection(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -
         return "the heads are fp32"
     if head_size not in HEAD_SIZES:
         return "the head size is not 64, 128 or 512"
-    if has_static_value(queries) and queries < LEAST_QUERIES:  # As in `suits_kernel`.
+    if is_static(queries) and queries < LEAST_QUERIES:  # As in `suits_kernel`.
         return "there are too few queries"
     if not key.shape == value.shape == (batch, key.shape[1], heads, head_size) or key.shape[1] == 0:
         return "the keys or values differ in shape from the queries, or there are none"

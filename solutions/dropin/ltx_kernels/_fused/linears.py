@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from .. import _linear
 from .._activation import gelu
@@ -14,7 +13,7 @@ from .._admission import is_autocast_away, may_cache_products
 from .._library import objection_to_wgmma
 from .._usage import admit_step
 from .lora import adapted_linears, read_adapted
-from .plain import is_plain, objection_to_operands, weight_and_bias
+from .plain import is_plain, is_static, objection_to_operands, weight_and_bias
 
 #: Up to this many rows a Linear only reads its weight, and our kernel does that faster.
 _FEW_ROWS = 8
@@ -43,7 +42,7 @@ def suits_kernel(linear: Any, input: Tensor, tail: Tensor | None = None) -> bool
     comparing them would become a guard, and each side of each threshold would need its own graph.
     """
     rows = math.prod(input.shape[:-1])
-    may_be_small = has_static_value(rows) and rows > _FEW_ROWS
+    may_be_small = is_static(rows) and rows > _FEW_ROWS
     if (may_be_small and rows < LEAST_ROWS) or input.dtype == torch.float32:
         return False
     if not is_plain_linear(linear, input) or objection_to_wgmma(input.device):
@@ -101,7 +100,7 @@ def linear_gelu(owner: nn.Module, linear: Any, input: Tensor, approximate: str) 
     is_known, is_tanh = approximate in ("none", "tanh"), approximate == "tanh"
     if is_known and suits_kernel(linear, input):
         return _linear.linear(
-            input, linear.weight, linear.bias, activation="gelu_tanh" if is_tanh else "gelu"
+            input, *weight_and_bias(linear), activation="gelu_tanh" if is_tanh else "gelu"
         )
     # cuBLASLt's epilogue is the tanh form. On a CPU the same torch operator computes the erf form.
     if (

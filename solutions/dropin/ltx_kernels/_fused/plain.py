@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import has_static_value
 from torch.nn.modules import module as torch_module
 
 from .._admission import NEEDS_GRADIENT, PLAIN_TYPES, is_training, objection_to_input
@@ -67,6 +68,11 @@ def is_ours(module: Any) -> bool:
         and only_runs(module, usage.forward)
         and not usage.premises.objection_to(module)
     )
+
+
+def is_static(size: int) -> bool:
+    """Whether comparing `size` is free. If torch.compile has made it dynamic, that adds a guard."""
+    return not torch.compiler.is_compiling() or has_static_value(size)
 
 
 def objection_to_operands(
