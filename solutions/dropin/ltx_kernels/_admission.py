@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from ._autograd import is_transformed, needs_gradient
+from ._autograd import NEEDS_GRADIENT, needs_gradient
 from ._binding import Forward
 from ._library import objection_to_device
 from ._usage import admit, count_training
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 PLAIN_TYPES = (Tensor, nn.Parameter)
-NEEDS_GRADIENT = "a gradient is needed"
 AUTOCAST = "autocast is on"
 
 
@@ -29,8 +29,6 @@ def objection_to_input(input: Any) -> str:
         return "the input is nested or sparse"
     if objection := objection_to_device(input.device):
         return str(objection)
-    if is_transformed():
-        return NEEDS_GRADIENT
     if input.dtype not in DTYPES:
         return "the input is not bf16, fp16 or fp32"
     return "" if input.dim() else "the input has no dimensions"
@@ -42,7 +40,7 @@ def is_training(*tensors: Any) -> bool:
     Its two passes must run the same kernels, or the gradients would belong to slightly other
     values. The reentrant form makes its first pass without gradients, in an autograd.Function.
     """
-    if torch.compiler.is_compiling():
+    if is_dynamo_compiling():
         return needs_gradient(*tensors)
     if not torch.is_grad_enabled():  # Unlike no_grad, a Function also turns forward mode off.
         return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
@@ -53,7 +51,7 @@ def is_training(*tensors: Any) -> bool:
 
 def may_cache_products() -> bool:
     """Whether selective checkpointing is on, which forbids adding to a product in place."""
-    if torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack():
+    if is_dynamo_compiling() or not torch._C._len_torch_dispatch_stack():
         return False
     return any(
         type(mode).__module__ == "torch.utils.checkpoint"

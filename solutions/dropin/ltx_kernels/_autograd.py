@@ -8,6 +8,8 @@ from torch._C import _are_functorch_transforms_active, _AutoDispatchBelowAutogra
 from torch.autograd import forward_ad
 
 Operator = Callable[..., Any]
+#: Why a call runs the stock code, for the report.
+NEEDS_GRADIENT = "a gradient is needed"
 
 
 def is_transformed() -> bool:

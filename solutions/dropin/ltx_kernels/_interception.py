@@ -1,4 +1,4 @@
-"""Notices code that intercepts the functions of torch whose work our kernels do."""
+"""Notices code that intercepts or records the functions of torch whose work our kernels do."""
 
 import inspect
 from operator import itemgetter
@@ -7,8 +7,11 @@ from types import ModuleType
 import torch
 import torch.nn.functional as F
 from torch._C import _get_tracing_state, _len_torch_function_stack
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
+
+from ._autograd import NEEDS_GRADIENT, is_transformed
 
 # What the stock forwards call, and ours may not. Replacing attention costs only attention's kernel.
 _IN_FUNCTIONAL = (
@@ -56,9 +59,11 @@ def has_function_mode() -> bool:
 
 def objection_to_context() -> str:
     """Why no patched module may run our forward just now, or ""."""
+    if is_transformed():
+        return NEEDS_GRADIENT
     if _len_torch_function_stack() and has_function_mode():
         return "a TorchFunctionMode intercepts torch's functions"
-    if torch.compiler.is_compiling():
+    if is_dynamo_compiling():
         if _is_exporting():
             return "the model is being exported"
         # torch.compile guards on each of these comparisons.

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from ._autograd import needs_gradient
 from ._binding import USAGE, Forward
@@ -49,7 +50,7 @@ def admit(module: nn.Module, objection: str) -> bool:
     if usage is None:  # Unpatched, but a wrapper that we do not know still holds our forward.
         return False
     objection = usage.premises.objection_to(module) or objection_to_context() or objection
-    if torch.compiler.is_compiling():
+    if is_dynamo_compiling():
         _count_while_tracing(objection or KERNEL)
     elif objection:
         usage.fallbacks[objection] += 1
@@ -61,7 +62,7 @@ def admit(module: nn.Module, objection: str) -> bool:
 def count_training(module: nn.Module, result: Any) -> None:
     """Records whether an admitted call, which returned `result`, is part of a backward pass."""
     results = result if type(result) is tuple else (result,)
-    if not torch.compiler.is_compiling() and needs_gradient(*results):
+    if not is_dynamo_compiling() and needs_gradient(*results):
         getattr(module, USAGE).training_calls += 1
 
 
@@ -72,6 +73,6 @@ def admit_step(module: nn.Module, objection: str) -> bool:
 
 def admit_attention(module: nn.Module, objection: str) -> bool:
     """Whether attention itself may use our kernel. The rest of the call is ours either way."""
-    if objection and not torch.compiler.is_compiling():
+    if objection and not is_dynamo_compiling():
         getattr(module, USAGE).stock_attention[objection] += 1
     return not objection

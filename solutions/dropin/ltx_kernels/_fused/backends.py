@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.backends import cuda
 
-from .._admission import NEEDS_GRADIENT
 from .._attention import HEAD_SIZES, attention
-from .._autograd import is_transformed, needs_gradient
+from .._autograd import NEEDS_GRADIENT, is_transformed, needs_gradient
 from .._library import objection_to_wgmma
 from .._usage import admit_attention
 from .plain import is_static, objection_to_operands

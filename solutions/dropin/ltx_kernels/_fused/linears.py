@@ -51,7 +51,7 @@ def suits_kernel(linear: Any, input: Tensor, tail: Tensor | None = None) -> bool
         objection_to_operands(input, tail) or input.shape[:-1] != tail.shape[:-1]
     ):
         return False
-    weight, _ = weight_and_bias(linear)
+    weight = weight_and_bias(linear)[0]
     columns, depth = weight.shape
     return bool(
         not (may_be_small and rows * columns * depth < LEAST_PRODUCTS)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._prims_common import suggest_memory_format
+from torch.compiler import is_dynamo_compiling
 
 from .._admission import inference_only
 from .._binding import Forward
@@ -39,7 +40,7 @@ _traced_state = _State()
 
 
 def _current_state() -> _State:
-    return _traced_state if torch.compiler.is_compiling() else _state
+    return _traced_state if is_dynamo_compiling() else _state
 
 
 def is_in_scope() -> bool:

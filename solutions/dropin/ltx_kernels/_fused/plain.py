@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental.symbolic_shapes import has_static_value
 from torch.nn.modules import module as torch_module
 
-from .._admission import NEEDS_GRADIENT, PLAIN_TYPES, is_training, objection_to_input
+from .._admission import PLAIN_TYPES, is_training, objection_to_input
+from .._autograd import NEEDS_GRADIENT
 from .._binding import USAGE
 
 
@@ -72,7 +74,7 @@ def is_ours(module: Any) -> bool:
 
 def is_static(size: int) -> bool:
     """Whether comparing `size` is free. If torch.compile has made it dynamic, that adds a guard."""
-    return not torch.compiler.is_compiling() or has_static_value(size)
+    return not is_dynamo_compiling() or has_static_value(size)
 
 
 def objection_to_operands(
