@@ -20,6 +20,7 @@ from pathlib import Path
 SCRATCH = Path(".build/lint")
 OUTER_NAMESPACE = re.compile(r"^namespace ([\w:]+) \{", re.MULTILINE)
 QUOTED_INCLUDE = re.compile(r'^#include "(.*)"', re.MULTILINE)
+MEMBER_DEFINITION = re.compile(r"^\w.* [A-Z]\w*::\w+\(", re.MULTILINE)
 # Those of a compile command's flags that decide what the source means.
 MEANINGFUL_FLAG = re.compile(r"(?<= )(?:-std=|-D|-I|-isystem )(?:\\.|\"[^\"]*\"|\S)+")
 
@@ -61,7 +62,7 @@ def isolated(file: Path, number: int) -> str:
 
     text = QUOTED_INCLUDE.sub(located, file.read_text())
     outer = OUTER_NAMESPACE.search(text)
-    if outer is None or file.with_suffix(".h").exists():
+    if outer is None or file.with_suffix(".h").exists() or MEMBER_DEFINITION.search(text):
         return text
     if f"{outer[1]}::" in text or f"using namespace {outer[1]};" in text:
         return text

@@ -18,7 +18,7 @@ from accuracy import relative_error
 from families import FAMILIES, MAIN_FAMILIES
 from families.family import FP32_BOUND, randomised
 from families.sdxl import SDXL
-from ltx_kernels import _interception, _usage, patch
+from ltx_kernels import _interception, patch
 from reference import random
 from target import DEVICE, PACKAGE_ROOT
 from test_customised import halved
@@ -62,7 +62,7 @@ def test_every_function_whose_calls_we_skip_is_watched(name, monkeypatch):
     family, calls = FAMILIES[name], []
     model = family.build()
     family.run(model)  # It may fill a cache of tables.
-    monkeypatch.setattr(_usage, "objection_to_context", str)
+    monkeypatch.setattr(_interception, "has_function_mode", bool)
     for _ in range(2):
         with Halving() as mode:
             family.run(model)

@@ -118,7 +118,8 @@ def _configure(dropin: bool) -> None:
         f"-DCMAKE_CXX_COMPILER={toolchain.require(toolchain.CXX)}",
         f"-DCMAKE_CUDA_COMPILER={toolchain.require(toolchain.NVCC)}",
         f"-DCMAKE_MAKE_PROGRAM={toolchain.require(toolchain.NINJA)}",
-        f"-DPython_EXECUTABLE={sys.executable}",
+        # By one of its names, whichever started us: another would rebuild all that Python cuts.
+        f"-DPython_EXECUTABLE={Path(sys.executable).with_name('python')}",
     ]
     if isinstance(card, gpu.Gpu) and card.capability != gpu.HOPPER:
         settings.append(f"-DWORKBOOK_OTHER_ARCHITECTURE={card.capability}")

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ._autograd import NEEDS_GRADIENT, needs_gradient
 from ._binding import Forward
+from ._interception import objection_to_context
 from ._library import objection_to_device
 from ._usage import admit, count_training
 
@@ -86,7 +87,7 @@ def guarded_by(
 
         def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             input: Any = args[0] if args else kwargs.get(input_name)
-            objection = objection_to_input(input)
+            objection = objection_to_context() or objection_to_input(input)
             if not objection and not trains:
                 objection = objection_to_training(module, *args, *kwargs.values())
             if not objection and is_autocast_away(input) and input.dtype != torch.float32:

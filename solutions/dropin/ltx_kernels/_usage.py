@@ -10,7 +10,6 @@ from torch.compiler import is_dynamo_compiling
 
 from ._autograd import needs_gradient
 from ._binding import USAGE, Forward
-from ._interception import objection_to_context
 from ._premises import Premises
 
 KERNEL = "kernel"
@@ -49,7 +48,7 @@ def admit(module: nn.Module, objection: str) -> bool:
     usage = getattr(module, USAGE, None)
     if usage is None:  # Unpatched, but a wrapper that we do not know still holds our forward.
         return False
-    objection = usage.premises.objection_to(module) or objection_to_context() or objection
+    objection = usage.premises.objection_to(module) or objection
     if is_dynamo_compiling():
         _count_while_tracing(objection or KERNEL)
     elif objection:

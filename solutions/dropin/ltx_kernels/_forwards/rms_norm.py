@@ -8,6 +8,7 @@ from torch._C import _is_any_autocast_enabled
 
 from .._admission import AUTOCAST, PLAIN_TYPES, objection_to_input
 from .._fused.norms import DEFAULT_EPS, objection_to_eps
+from .._interception import objection_to_context
 from .._replacement import Replacement
 from .._rms_norm import rmsnorm_operator
 from .._usage import admit, count_training
@@ -24,7 +25,7 @@ def _objection_to_call(input: Tensor, weight: Tensor | None) -> str:
     """Why the kernel should not normalise these tensors, or ""."""
     if type(input) not in PLAIN_TYPES or (weight is not None and type(weight) not in PLAIN_TYPES):
         return "the input or the weight is a tensor subclass"
-    if objection := objection_to_input(input):
+    if objection := objection_to_context() or objection_to_input(input):
         return objection
     # The operator could copy such an input, but the stock layout would cost a second copy.
     if input.stride(-1) != 1:
