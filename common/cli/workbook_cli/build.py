@@ -1,18 +1,17 @@
 """Drives CMake."""
 
 import codecs
-import fcntl
 import json
 import os
 import re
 import subprocess
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from workbook_cli import WorkbookError, gpu, progress, toolchain
+from workbook_cli import WorkbookError, gpu, progress, storage, toolchain
 from workbook_cli.display import note, status_console
 from workbook_cli.manifest import Step
 from workbook_cli.paths import BUILD, BUILD_ROOT, ROOT, STEPS, relative
@@ -99,16 +98,10 @@ def _compile_python(step: Step) -> str | None:
     return None
 
 
-@contextmanager
-def _lock() -> Iterator[None]:
+def _lock() -> AbstractContextManager[None]:
     """Keeps two commands, such as `watch` and `check`, from building at the same time."""
-    with (BUILD_ROOT / "build.lock").open("w") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            note("Waiting for another ./workbook command to finish its build")
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield
+    waiting = "Waiting for another ./workbook command to finish its build"
+    return storage.locked(BUILD_ROOT, "build.lock", on_wait=lambda: note(waiting))
 
 
 def _configure(dropin: bool) -> None:
