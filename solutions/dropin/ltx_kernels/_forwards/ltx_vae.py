@@ -16,10 +16,7 @@ from .._fused.images import (
     contiguous,
     objection_to_video,
 )
-from .._fused.memory_format import (
-    channels_last_inside,
-    has_channels_last_weight,
-)
+from .._fused.memory_format import channels_last_inside, has_channels_last_weight
 from .._fused.norms import read_norm
 from .._fused.plain import is_ours
 from .._replacement import Replacement

@@ -8,10 +8,7 @@ from torch import Tensor, nn
 from .._fused.convolutions import convolve, convolve_unbiased
 from .._fused.image_norms import group_norm_and_activation
 from .._fused.images import add_skip, channels_last, double_size
-from .._fused.memory_format import (
-    channels_last_inside,
-    like_convolution,
-)
+from .._fused.memory_format import channels_last_inside, like_convolution
 from .._replacement import Replacement
 
 

@@ -9,10 +9,7 @@ from .._fused.images import (
     channels_last,
     join_channels,
 )
-from .._fused.memory_format import (
-    channels_last_inside,
-    has_channels_last_weight,
-)
+from .._fused.memory_format import channels_last_inside, has_channels_last_weight
 from .._replacement import Replacement
 from .resnet import objection_to_blocks, objection_to_images
 

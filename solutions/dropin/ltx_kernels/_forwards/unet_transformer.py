@@ -14,11 +14,7 @@ from .._fused.images import (
     to_images,
     to_tokens,
 )
-from .._fused.memory_format import (
-    Scope,
-    channels_last_inside,
-    has_channels_last_weight,
-)
+from .._fused.memory_format import Scope, channels_last_inside, has_channels_last_weight
 from .._fused.plain import is_ours
 from .._fused.stream import gated_add, gated_add_and_norm, modulated_norm
 from .._replacement import Replacement

@@ -20,11 +20,7 @@ from .._fused.images import (
     double_size,
     objection_to_video,
 )
-from .._fused.memory_format import (
-    channels_last_inside,
-    counts_as_channels_last,
-    like_convolution,
-)
+from .._fused.memory_format import channels_last_inside, counts_as_channels_last, like_convolution
 from .._fused.plain import is_ours, is_plain, objection_to_operands
 from .._group_norm import channel_rmsnorm
 from .._replacement import Replacement
