@@ -20,4 +20,11 @@ __device__ Value uniform(Value value) {
 /// Hides where @p value came from, so that the compiler keeps it and does not compute it again.
 __device__ inline void keep_in_register(float& value) { asm volatile("" : "+f"(value)); }
 
+/// The thread's lane, read anew. So nothing that follows from it is kept in a register from before.
+__device__ inline int fresh_lane() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
 }  // namespace workbook

@@ -18,6 +18,9 @@ namespace workbook::group_norm {
 /// The most channels that a step takes. It leaves room to count them in an `int`.
 inline constexpr int kChannelLimit = 1 << 30;
 
+/// Args::statistics describes so many adjacent channels together.
+inline constexpr int kStatisticsChannels = 4;
+
 /// Which values share their statistics, and what `norm(x)` does with them.
 enum class Norm {
   kGroup,       ///< `(x - mean) / sqrt(variance + epsilon)` over all pixels of a group's channels.
@@ -94,6 +97,9 @@ struct Args {
   /// workspace_entries() entries of garbage, free for any use. The production step needs none
   /// if max_splits() is 1.
   float4* workspace = nullptr;
+  /// Optional, for Norm::kGroup with no #table or #embedding: the Welford states of #input, as
+  /// chapter 17's convolution leaves them. Groups then have a multiple of kStatisticsChannels.
+  const float4* statistics = nullptr;
 
   /// Whether there is nothing to compute.
   bool is_empty() const { return samples == 0 || channels == 0 || pixels == 0; }
@@ -125,8 +131,13 @@ inline bool is_valid(const Args& args) {
     return false;
   }
   if (args.norm == Norm::kChannelRms || args.norm == Norm::kChannelLength) return true;
-  return args.norm == Norm::kGroup && args.groups >= 1 && args.channels % args.groups == 0 &&
-         !args.scale.data && (args.workspace || args.is_empty() || max_splits(args) == 1);
+  if (args.norm != Norm::kGroup || args.groups < 1 || args.channels % args.groups != 0 ||
+      args.scale.data) {
+    return false;
+  }
+  if (args.statistics == nullptr) return args.workspace || args.is_empty() || max_splits(args) == 1;
+  return !args.table.data && !args.embedding.data &&
+         args.group_channels() % kStatisticsChannels == 0;
 }
 
 /**

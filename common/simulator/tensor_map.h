@@ -23,7 +23,8 @@ struct TensorMap {
   std::uint64_t address = 0;                      ///< The tensor's first element.
   std::array<std::uint64_t, kMaxRank> sizes{};    ///< In elements.
   std::array<std::uint64_t, kMaxRank> strides{};  ///< In bytes.
-  std::array<std::uint16_t, kMaxRank> box{};      ///< In elements.
+  std::array<std::uint16_t, kMaxRank> box{};      ///< In elements that are moved.
+  std::array<std::uint8_t, kMaxRank> skips{};     ///< Elements left out after each of those.
 };
 
 /// Where a swizzle of @p span bytes, or none for 0, puts the shared @p address. It XORs the number

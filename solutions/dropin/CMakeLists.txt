@@ -57,6 +57,9 @@ add_library(ltx_kernels_operators OBJECT
   ../13_backward/8_softmax.cu
   ../13_backward/10_production.cu
   csrc/ops/cross_entropy.cpp
+  ../17_convolution/2_im2col.cu
+  ../17_convolution/7_production.cu
+  csrc/ops/convolution.cpp
   csrc/ops/program.cpp
   csrc/tensor/adaln_operands.cpp
   csrc/tensor/checks.cpp
@@ -78,7 +81,7 @@ target_precompile_headers(ltx_kernels_operators PRIVATE <algorithm> <torch/csrc/
 # These run on compute capability 9.0 alone. Every other kernel must compile for 8.0 and later.
 set(wgmma_kernels ../11_gemm/11_production.cu ../12_attention/10_production.cu
   ../15_int8_gemm/7_production.cu ../16_int8_attention/6_production.cu
-  ../16_int8_attention/7_choose_blocks.cu)
+  ../16_int8_attention/7_choose_blocks.cu ../17_convolution/7_production.cu)
 
 # Except in a wheel's build, each kernel is also a step, whose object serves here as it is.
 # ALL_OBJECTS lists those with the target's own.

@@ -32,6 +32,7 @@ LORA_RANK = 16
 QUANTISED = ("ltx", "flux", "qwen", "wan", "flux 1 adapter")
 #: Further families, which are held against torch.compile too.
 FAMILIES = ("sd35", "ltx2", "cogvideox", "chroma", "hunyuan15", "pixart", "sana")
+VIDEO_VAES = ("ltx_vae", "wan_vae")
 #: These have no fused blocks, and show what any model gains, with and without torch.compile.
 UNFUSED = ("cosmos", "kandinsky5", "lumina2")
 WITH_HEADS_OF_128 = ("flux", "qwen", "wan")
@@ -90,7 +91,7 @@ def patched_with_graphs(subject):
 def choose_peers(subject):
     chosen = {}
     for_all = os.environ.get("WORKBOOK_COMPILE_ALL") == "1" and not subject.is_autoencoder
-    if subject.name in (*HEADLINE, *TRAINED, *FAMILIES) or for_all:
+    if subject.name in (*HEADLINE, *TRAINED, *FAMILIES, *VIDEO_VAES, "sd15") or for_all:
         chosen["compile"] = peers.compiled
     if subject.name in UNFUSED:
         chosen |= {"compile": peers.compiled, "ours+compile": peers.patched_and_compiled}
@@ -117,7 +118,7 @@ def measure_model(name, faults):
         5
         if name in (*LAUNCH_BOUND, *HOST_BOUND)
         else 3
-        if name in (*HEADLINE, *TRAINED, *ADAPTED, *FAMILIES, *UNFUSED)
+        if name in (*HEADLINE, *TRAINED, *ADAPTED, *FAMILIES, *UNFUSED, *VIDEO_VAES)
         else 1
     )
     comparison = compare(subject, choose_peers(subject), rounds=rounds)
@@ -146,6 +147,7 @@ def measure_model(name, faults):
             "time_us": measured.time_us,
             "relative_error": float(f"{measured.relative_error:.4g}"),
             "peak_bytes": measured.peak_bytes,
+            "ready_seconds": round(measured.ready_seconds, 2),
         } | (about_ours if impl in ("ours", "graphs") else {})
 
 

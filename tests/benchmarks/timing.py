@@ -20,6 +20,7 @@ FEWEST_ROUNDS, MOST_ROUNDS = 7, 21
 SETTLED = 0.0025  # The standard error of a median, over that median, at which the rounds stop.
 # What takes this many times as long as ours decides nothing, and gets only a few rounds.
 SLOW, SLOW_ROUNDS = 2, 3
+SETTLING_SECONDS, SUSTAINED_SECONDS = 0.3, 0.12
 PEERS_WITHOUT_GPU = ("eager", "cublas", "cublaslt", "unfused", "cute")
 
 
@@ -147,6 +148,24 @@ def medians(timers):
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def sustained(timers):
+    """For the tensor cores. The card lowers its clock to stay within its power limit, by an amount
+    that depends on the kernel. So each runs alone until that has happened, and is timed then."""
+
+    def samples(timer, seconds):
+        deadline, times = time.perf_counter() + seconds, [timer()]
+        while time.perf_counter() < deadline and not DRY_RUN:
+            times.append(timer())
+        return times
+
+    times, limit = {}, 2 * SLOW * timers["ours"]()
+    for name, timer in timers.items():
+        if timer() <= limit:
+            samples(timer, SETTLING_SECONDS)
+        times[name] = statistics.fmean(samples(timer, SUSTAINED_SECONDS))
+    return times
+
+
 def count_sets(moved, cache):
     if moved > LARGEST_REPEATED_BYTES:
         return 1
@@ -204,7 +223,8 @@ def _measure(case, make_inputs, implementations, in_place, check, flops):
         check({name: tensors(function(*(x.clone() for x in first)))}, first)
         replays[name] = replay_of(function, overwritten)
 
-    times = medians({name: replay.microseconds for name, replay in replays.items()})
+    timers = {name: replay.microseconds for name, replay in replays.items()}
+    times = sustained(timers) if flops else medians(timers)
     for index, inputs in enumerate(sets):
         names = (name for name in implementations if index == 0 or is_ours(name))
         check({name: replays[name].outputs[index] for name in names}, inputs)

@@ -80,7 +80,7 @@ TEST(FastMath, StaysWithinItsStatedErrors) {
 __global__ void multiply_kernel(float factor, float* results) {
   float value = uniform(factor + 1.0F);
   keep_in_register(value);
-  multiply_if(threadIdx.x % 2 == 1, value, factor);
+  multiply_if(fresh_lane() % 2 == 1, value, factor);
   results[threadIdx.x] = value;
 }
 

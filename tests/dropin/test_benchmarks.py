@@ -28,7 +28,7 @@ MANIFEST = json.loads((target.REPOSITORY / "chapters/manifest.json").read_text()
 # The first two chapters have no function in ltx_kernels, and one of another kind has no kernel.
 GROUPS = [x["name"].partition("_")[2] for x in MANIFEST["chapters"][3:] if "kind" not in x]
 GROUPS.remove("practice")  # Nor has this one.
-WITH_WGMMA = {"gemm", "attention", "int8_gemm"}
+WITH_WGMMA = {"gemm", "attention", "int8_gemm", "convolution"}
 ONLY_WITH_STEPS = {"32760x12x128 bf16 from positions"}
 
 

@@ -2,7 +2,7 @@
  * @file
  * @brief Descriptors of `wgmma`'s operands in shared memory. Chapter 11, step 7 builds one by hand.
  *
- * The operands lie as TMA leaves them with the 128-byte swizzle.
+ * The operands lie as TMA leaves them, swizzled.
  */
 #pragma once
 
@@ -12,15 +12,17 @@
 
 namespace workbook {
 
-/// The descriptor of the K-major tile at the shared @p address. Each `wgmma` along K lies 32 bytes
-/// on.
-__device__ inline std::uint64_t make_smem_descriptor(std::uint32_t address) {
+/// The descriptor of the K-major tile at the shared @p address, whose rows have @p kRowBytes. Each
+/// `wgmma` along K lies 32 bytes on.
+template <int kRowBytes = kSwizzleBytes>
+  requires IsSwizzle<kRowBytes>
+__device__ std::uint64_t make_smem_descriptor(std::uint32_t address) {
   // Both offsets count units of 16 bytes. A K-major swizzled operand ignores the leading one.
   constexpr std::uint64_t kLeadingByteOffset = 1;
-  constexpr std::uint64_t kStrideByteOffset = kSwizzleAtomBytes / 16;
-  constexpr std::uint64_t kSwizzle128 = 1;
+  constexpr std::uint64_t kStrideByteOffset = 8 * kRowBytes / 16;
+  constexpr std::uint64_t kSwizzleMode = kRowBytes == kSwizzleBytes ? 1 : 2;
   return (address & 0x3ffff) / 16 | kLeadingByteOffset << 16 | kStrideByteOffset << 32 |
-         kSwizzle128 << 62;
+         kSwizzleMode << 62;
 }
 
 /**

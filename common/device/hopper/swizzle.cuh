@@ -12,6 +12,11 @@ namespace workbook {
 /// Bytes in a row of a swizzle atom.
 inline constexpr int kSwizzleBytes = 128;
 
+/// Rows may also have half that width, with the chunk `c` of row `r` at `c ^ r / 2`. Chapter 17's
+/// do.
+template <int kRowBytes>
+concept IsSwizzle = kRowBytes == kSwizzleBytes || kRowBytes == kSwizzleBytes / 2;
+
 /// Bytes in a swizzle atom. The pattern follows the address, so a tile is aligned to this.
 inline constexpr int kSwizzleAtomBytes = 8 * kSwizzleBytes;
 

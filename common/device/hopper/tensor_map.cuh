@@ -20,6 +20,7 @@ struct Axis {
   std::int64_t size = 0;    ///< Elements along it. Those beyond are loaded as zeros.
   std::int64_t stride = 0;  ///< Elements from one to the next. 1 on the first axis.
   int box = 0;              ///< Elements along it that one copy moves, at most 256.
+  int step = 1;             ///< A copy takes every `step`-th element. `box * step` is at most 256.
 };
 
 /// The type of a tensor map for elements of type @p T. A copy only moves bits, so the size decides.
@@ -32,11 +33,15 @@ consteval CUtensorMapDataType tensor_map_type() {
 
 /**
  * @brief Describes the elements of type @p T at @p data, for copies to and from swizzled tiles.
- * @param axes The innermost first, whose box is `kSwizzleAtomWidth<T>`. @p data and the strides
- *        are multiples of 16 bytes.
+ * @tparam kRowBytes The width of the swizzle, and of a box.
+ * @param axes The innermost first, whose box has @p kRowBytes. @p data and the strides are
+ *        multiples of 16 bytes.
  */
-template <typename T, int kRank>
+template <typename T, int kRowBytes = kSwizzleBytes, int kRank>
+  requires IsSwizzle<kRowBytes>
 cudaError_t make_tensor_map(CUtensorMap& map, const void* data, const Axis (&axes)[kRank]) {
+  constexpr CUtensorMapSwizzle kSwizzle =
+      kRowBytes == kSwizzleBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
   // Asking for the driver's function saves linking the driver.
   static const auto encode = [] {
     constexpr unsigned kCuda12 = 12000;  // The version whose signature we expect.
@@ -56,14 +61,13 @@ cudaError_t make_tensor_map(CUtensorMap& map, const void* data, const Axis (&axe
   for (int i = 0; i < kRank; ++i) {
     sizes[i] = axes[i].size;
     stride_bytes[i] = axes[i].stride * sizeof(T);
-    box[i] = axes[i].box;
-    element_strides[i] = 1;
+    box[i] = axes[i].box * axes[i].step;
+    element_strides[i] = axes[i].step;
   }
   const auto fill_map = [&] {
     return encode(&map, tensor_map_type<T>(), kRank, const_cast<void*>(data), sizes,
-                  stride_bytes + 1, box, element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                  CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                  stride_bytes + 1, box, element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE, kSwizzle,
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult result = fill_map();
   // The runtime gives a new thread its context at the first call that needs one. The driver does

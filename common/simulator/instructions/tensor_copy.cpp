@@ -43,8 +43,9 @@ TensorMap read_map(Warp& warp, int lane, std::uint64_t address, std::size_t rank
   }
   if (!map.is_modelled) {
     warp.fail(FaultKind::kUnsupported, lane,
-              "interleaving, element strides, NaN fill, types that round, and a box narrower than "
-              "its swizzle are not modelled. The kernel may still be right on a GPU.");
+              "interleaving, an element stride on the first axis, NaN fill, types that round, and "
+              "a box narrower than its swizzle are not modelled. The kernel may still be right on "
+              "a GPU.");
   }
   return map;
 }
@@ -131,7 +132,8 @@ struct TensorCopy {
     std::uint32_t rest = offset / map.element_bytes;
     for (std::size_t axis = 0; axis < map.rank; rest /= map.box[axis++]) {
       // A negative index wraps round to beyond every size.
-      const auto index = static_cast<std::uint64_t>(corner[axis] + rest % map.box[axis]);
+      const std::int64_t along = std::int64_t{rest % map.box[axis]} * (map.skips[axis] + 1);
+      const auto index = static_cast<std::uint64_t>(corner[axis] + along);
       if (index >= map.sizes[axis]) return {0, 0};
       address += index * map.strides[axis];
       if (axis == 0) length = std::min(length, (map.sizes[0] - index) * map.element_bytes);

@@ -72,18 +72,18 @@ CUresult encode_tiled(CUtensorMap* result, CUtensorMapDataType type, cuuint32_t 
     if (element_strides[axis] == 0 || element_strides[axis] > kMaxElementStride)
       return refuse("an element stride must be from 1 to 8");
     map.sizes[axis] = sizes[axis];
-    map.box[axis] = static_cast<std::uint16_t>(box[axis]);
+    map.skips[axis] = static_cast<std::uint8_t>(element_strides[axis] - 1);
+    map.box[axis] = static_cast<std::uint16_t>((box[axis] - 1) / element_strides[axis] + 1);
     map.strides[axis] = axis == 0 ? map.element_bytes : strides[axis - 1];
     if (axis > 0 && (map.strides[axis] % alignment != 0 || map.strides[axis] >= kStrideLimit))
       return refuse("a stride is in bytes, and must be a multiple of 16 below 2^40");
-    if (element_strides[axis] != 1) map.is_modelled = false;
   }
   const unsigned row_bytes = box[0] * map.element_bytes;
   if (!is_interleaved && row_bytes % TensorMap::kChunkBytes != 0)
     return refuse("a row of the box must be a multiple of 16 bytes");
   if (!is_interleaved && map.swizzle_bytes != 0 && row_bytes > map.swizzle_bytes)
     return refuse("a row of the box may not be wider than the swizzle");
-  if (row_bytes < map.swizzle_bytes) map.is_modelled = false;
+  if (row_bytes < map.swizzle_bytes || element_strides[0] != 1) map.is_modelled = false;
 
   *result = {};
   std::memcpy(result->opaque, &map, sizeof(map));

@@ -17,6 +17,7 @@ from ._operators.adaln import (
     tanh_gated_residual,
 )
 from ._operators.attention import attention, choose_blocks, merge_attention
+from ._operators.convolution import PixelNorm, conv2d, conv3d
 from ._operators.cross_entropy import cross_entropy
 from ._operators.group_norm import channel_rmsnorm, group_norm, group_norm_silu
 from ._operators.joint_qk_norm_rope import QKStream, joint_qk_norm_rope
@@ -33,6 +34,7 @@ from ._quantising.quantize import quantize
 
 __all__ = [
     "PatchReport",
+    "PixelNorm",
     "QKStream",
     "__version__",
     "adaln_layernorm",
@@ -42,6 +44,8 @@ __all__ = [
     "attention",
     "channel_rmsnorm",
     "choose_blocks",
+    "conv2d",
+    "conv3d",
     "cross_entropy",
     "gated_residual",
     "gated_residual_adaln",

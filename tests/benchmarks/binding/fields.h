@@ -16,6 +16,7 @@
 
 #include "device.h"
 #include "operators/adaln.h"
+#include "operators/convolution.h"
 #include "operators/dtype.h"
 #include "operators/group_norm.h"
 #include "operators/heads.h"
@@ -115,6 +116,28 @@ void assign(group_norm::BasicImages<Void>& field, py::handle tensor) {
            .sample_stride = strides[0],
            .channel_stride = strides[1],
            .pixel_stride = strides[2]};
+}
+
+/// Takes channels-last images, `[N, C, H, W]`.
+template <typename Void>
+void assign(BasicVideo<Void>& field, py::handle tensor) {
+  const auto strides = strides_of_rows<4>(tensor.attr("movedim")(1, -1));
+  field = {data_of(tensor), strides[0], strides[0], strides[1], strides[2]};
+}
+
+/// Takes `(height, width)`.
+inline void assign(Extent& field, py::handle size) {
+  field = {1, size[py::int_(0)].cast<int>(), size[py::int_(1)].cast<int>()};
+}
+
+inline void assign(convolution::Weight& field, py::handle tensor) {
+  const auto strides = strides_of<4>(tensor);
+  field = {data_of(tensor), strides[0], 0, strides[2], strides[3], strides[1]};
+}
+
+inline void assign(convolution::PerChannel& field, py::handle tensor) {
+  strides_of_rows<1>(tensor);
+  field = {data_of(tensor)};
 }
 
 /// An operand with one element for each column or channel, which all samples share.

@@ -18,6 +18,7 @@
 #include "operators/adaln.h"
 #include "operators/attention.h"
 #include "operators/causal_attention.h"
+#include "operators/convolution.h"
 #include "operators/cross_entropy.h"
 #include "operators/dot.h"
 #include "operators/embedding.h"
@@ -231,6 +232,26 @@ void bind_group_norm(py::module_& module) {
       .add("bias", &Args::bias)
       .add("workspace", &Args::workspace);
   scope.def("workspace_entries", &group_norm::workspace_entries);
+}
+
+void bind_convolution(py::module_& module) {
+  using convolution::Args;
+  py::module_ scope = add_operator<Args>(module, "convolution");
+  Fields<Args>(scope, "Args")
+      .add("samples", &Args::samples)
+      .add("in_channels", &Args::in_channels)
+      .add("out_channels", &Args::out_channels)
+      .add("input_size", &Args::input_size)
+      .add("output_size", &Args::output_size)
+      .add("upsamples", &Args::upsamples)
+      .add("input", &Args::input)
+      .add("weight", &Args::weight)
+      .add("bias", &Args::bias)
+      .add("residual", &Args::residual)
+      .add("output", &Args::output)
+      .add("statistics", &Args::statistics)
+      .add("workspace", &Args::workspace);
+  scope.def("workspace_bytes", &convolution::workspace_bytes);
 }
 
 void bind_softmax(py::module_& module) {
@@ -465,6 +486,7 @@ void bind(py::module_& module) {
       .add("input_scales", &int8_gemm::Args::input_scales)
       .add("weight_scales", &int8_gemm::Args::weight_scales);
   bind_attention(module);
+  bind_convolution(module);
   bind_norm_backward(module);
   bind_softmax_backward(module);
   bind_cross_entropy(module);

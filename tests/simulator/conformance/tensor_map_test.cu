@@ -6,7 +6,6 @@
 
 #include <array>
 #include <functional>
-#include <numeric>
 
 #include "../device_array.h"
 #include "../pipeline.cuh"
@@ -80,8 +79,15 @@ __global__ void store_box(const __grid_constant__ CUtensorMap map, int rank, Pla
   asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
 }
 
+/// The elements that a copy moves along @p axis.
+int side_of(const MapSpec& spec, int axis) {
+  return static_cast<int>((spec.box[axis] - 1) / spec.element_strides[axis] + 1);
+}
+
 int box_elements(const MapSpec& spec) {
-  return std::accumulate(spec.box.begin(), spec.box.begin() + spec.rank, 1, std::multiplies{});
+  int elements = 1;
+  for (int axis = 0; axis < spec.rank; ++axis) elements *= side_of(spec, axis);
+  return elements;
 }
 
 /// Calls @p visit with each element's index in shared memory, and in the tensor (-1 if outside).
@@ -92,8 +98,9 @@ void for_each_element(const MapSpec& spec, const Place& place,
     int far = 0;
     bool is_inside = true;
     for (int axis = 0, rest = element; axis < spec.rank; ++axis) {
-      const int side = static_cast<int>(spec.box[axis]);
-      const int index = place.corner[axis] + rest % side;
+      const int side = side_of(spec, axis);
+      const int step = static_cast<int>(spec.element_strides[axis]);
+      const int index = place.corner[axis] + rest % side * step;
       is_inside = is_inside && index >= 0 && index < static_cast<int>(spec.sizes[axis]);
       far += index * (axis == 0 ? 1 : static_cast<int>(spec.strides[axis - 1]) / 2);
       rest /= side;
@@ -152,6 +159,15 @@ TEST(TensorMap, BoxesOfEachRankInsideAndOverTheEnd) {
 }
 
 TEST(TensorMap, LoadsBeforeTheStartGiveZeros) { expect_load(gapped(3), {{-8, -1, -1}}); }
+
+TEST(TensorMap, ElementStridesSkipRows) {
+  MapSpec spec = gapped(3);
+  spec.box = {16, 5, 4};
+  spec.element_strides = {1, 2, 2};
+  expect_load(spec, {{8, -1, 0}});
+  expect_load(spec, {{8, 2, -1}});
+  expect_store(spec, {{8, 1, 0}});
+}
 
 TEST(TensorMap, LoadOfARowThatEndsWithinAChunk) {
   MapSpec spec = gapped(2);

@@ -110,6 +110,7 @@ struct Request {
   OptionalTensor weight;
   OptionalTensor scale;
   OptionalTensor bias;
+  OptionalTensor statistics = std::nullopt;
 };
 
 void check_request(const Request& request, const Operand& input) {
@@ -132,6 +133,15 @@ void check_request(const Request& request, const Operand& input) {
   check_epsilon(request.epsilon);
 }
 
+void check_statistics(const Operand& statistics, const Request& request, const Operand& input) {
+  check_statistics_of(statistics, input);
+  if (request.table || request.embedding) reject("statistics cannot be combined with add");
+  const std::int64_t group = input.sizes[kChannelAxis] / request.groups;
+  if (group % workbook::group_norm::kStatisticsChannels != 0) {
+    reject("with statistics, a group must have a multiple of 4 channels, but it has ", group);
+  }
+}
+
 Tensor run(Tensor input_tensor, Request request, OptionalTensor out_tensor) {
   // Outputs come first: a copy-on-write tensor moves when it is made writable.
   std::optional<Operand> out;
@@ -142,6 +152,9 @@ Tensor run(Tensor input_tensor, Request request, OptionalTensor out_tensor) {
     check_output(*out, input);
     check_same_or_disjoint(*out, input);
   }
+  const auto statistics = operand_of("statistics", std::move(request.statistics));
+  if (statistics) check_statistics(*statistics, request, input);
+  if (statistics && out) check_disjoint(*out, *statistics);
   const ChannelOperand table("add", std::move(request.table), input, out, request.norm);
   const ChannelOperand embedding("add", std::move(request.embedding), input, out, request.norm);
   const ChannelOperand weight("weight", std::move(request.weight), input, out, request.norm);
@@ -174,14 +187,16 @@ Tensor run(Tensor input_tensor, Request request, OptionalTensor out_tensor) {
             .scale = scale.view(),
             .bias = bias.view()};
   std::optional<Operand> workspace;
-  if (max_splits(args) > 1) {
+  if (statistics) {
+    args.statistics = static_cast<const float4*>(statistics->data);
+  } else if (max_splits(args) > 1) {
     workspace = allocate_floats("workspace", input.device, 4 * workspace_entries(args));
     args.workspace = static_cast<float4*>(workspace->data);
   }
   backend::launch(
       input.device,
       {&source, &target, table.get(), embedding.get(), weight.get(), scale.get(), bias.get(),
-       workspace ? &*workspace : nullptr},
+       workspace ? &*workspace : nullptr, statistics ? &*statistics : nullptr},
       [&args](cudaStream_t stream) { return workbook::group_norm::launch(args, stream); });
   if (staged) copy_elements(*staged, *out);
   return std::move(out->tensor);
@@ -191,10 +206,10 @@ Tensor run(Tensor input_tensor, Request request, OptionalTensor out_tensor) {
 template <typename... Out>
 auto group_norm(Tensor input, std::int64_t groups, OptionalTensor weight, OptionalTensor bias,
                 double epsilon, OptionalTensor table, OptionalTensor embedding, bool silu,
-                Out... out) {
+                OptionalTensor statistics, Out... out) {
   Tensor result = run(std::move(input),
                       {Norm::kGroup, groups, epsilon, silu, std::move(table), std::move(embedding),
-                       std::move(weight), std::nullopt, std::move(bias)},
+                       std::move(weight), std::nullopt, std::move(bias), std::move(statistics)},
                       OptionalTensor(std::move(out)...));
   if constexpr (sizeof...(Out) == 0) return result;
 }
@@ -221,10 +236,10 @@ constexpr auto* kChannelRmsnormOut = &channel_rmsnorm<Tensor>;
 STABLE_TORCH_LIBRARY_FRAGMENT(ltx_kernels, library) {
   library.def(
       "group_norm(Tensor input, int num_groups, Tensor? weight, Tensor? bias, float eps, "
-      "Tensor? table, Tensor? embedding, bool silu) -> Tensor");
+      "Tensor? table, Tensor? embedding, bool silu, Tensor? statistics) -> Tensor");
   library.def(
       "group_norm_out(Tensor input, int num_groups, Tensor? weight, Tensor? bias, float eps, "
-      "Tensor? table, Tensor? embedding, bool silu, Tensor(a!) out) -> ()");
+      "Tensor? table, Tensor? embedding, bool silu, Tensor? statistics, Tensor(a!) out) -> ()");
   library.def(
       "channel_rmsnorm(Tensor input, Tensor? weight, float eps, Tensor? table, Tensor? embedding, "
       "Tensor? scale, Tensor? shift, bool silu, bool clamp) -> Tensor");

@@ -6,6 +6,7 @@
  */
 #include "operators/attention.h"
 #include "operators/choose_blocks.h"
+#include "operators/convolution.h"
 #include "operators/gemm.h"
 #include "operators/int8_attention.h"
 #include "operators/int8_gemm.h"
@@ -29,6 +30,10 @@ namespace workbook {
 }
 
 [[gnu::weak]] cudaError_t choose_blocks::launch(const Args& /*args*/, cudaStream_t /*stream*/) {
+  return cudaErrorNoKernelImageForDevice;
+}
+
+[[gnu::weak]] cudaError_t convolution::launch(const Args& /*args*/, cudaStream_t /*stream*/) {
   return cudaErrorNoKernelImageForDevice;
 }
 

@@ -6,6 +6,9 @@
 
 #include <algorithm>
 
+#include "operators/group_norm.h"
+#include "tensor/checks.h"
+
 namespace ltx_kernels {
 
 std::optional<std::int64_t> pixel_stride(const Operand& operand) {
@@ -32,6 +35,19 @@ std::vector<std::int64_t> dense_strides(const Operand& input, bool channels_last
   if (!channels_last) place(kChannelAxis);
   place(0);
   return strides;
+}
+
+void check_statistics_of(const Operand& statistics, const Operand& images) {
+  using workbook::group_norm::kStatisticsChannels;
+  check_same_device(statistics, images);
+  const std::int64_t channels = images.sizes[kChannelAxis];
+  const std::int64_t shape[] = {images.sizes[0], channels / kStatisticsChannels, 4};
+  if (statistics.dtype != workbook::DType::kFloat32 || channels % kStatisticsChannels != 0 ||
+      !std::ranges::equal(statistics.sizes, shape) || !statistics.tensor.is_contiguous() ||
+      is_misaligned(statistics, 4, 4)) {
+    reject("statistics must be a contiguous and aligned fp32 [N, C / 4, 4] for ", images.name,
+           " of shape ", shape_of(images), ", but its shape is ", shape_of(statistics));
+  }
 }
 
 }  // namespace ltx_kernels

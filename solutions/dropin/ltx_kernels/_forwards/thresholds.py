@@ -22,11 +22,19 @@ MIN_HEAD_SIZE = 40
 MIN_INT8_TOKENS = 3072
 #: With fewer, a row has too few blocks to pay for choosing among them.
 MIN_SPARSE_TOKENS = 4096
+#: With fewer tiles of 256 pixels by 96 channels, a convolution leaves many SMs idle.
+MIN_CONVOLUTION_TILES = 100
+#: With a smaller share of its patches inside the image, it spends too much on the rest.
+MIN_PATCH_FILL = 0.65
+#: GroupNorm finds fewer elements in L2, so it gains nothing from a convolution's statistics.
+MIN_STATISTICS_ELEMENTS = 2**22
 
 # A lone layer is one that stock code calls. It has no plan, so our checks cost it some 30 us of
 # Python on each call. These sizes give the GPU about that much work to hide them behind.
 MIN_LONE_ATTENTION_FLOPS = 2**34
 #: For a norm or an activation that is one kernel in torch too. The simulator takes no time.
 MIN_LONE_ELEMENTS = 2**25 if DEVICE_TYPE == "cuda" else 0
+#: Of a convolution's input.
+MIN_LONE_CONVOLVED = 2**22
 #: Of a Linear's weight. A smaller one is read in less time than a launch takes.
 MIN_LONE_WEIGHTS = 2**22

@@ -27,6 +27,7 @@ def group_norm(
     *,
     add: Addend = None,
     silu: bool = False,
+    statistics: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Returns `F.group_norm(input + add, num_groups, weight, bias, eps)`, with SiLU if asked.
@@ -42,15 +43,18 @@ def group_norm(
         eps: Added to the variance, under the root.
         add: `[C]`, `[N, C]` or `[N, C, 1, ...]`, or a pair of these whose sum is added.
         silu: Whether to apply SiLU to the result.
+        statistics: What `conv2d` or `conv3d` returned with `input`. It saves a pass over `input`.
+            A group must then have a multiple of 4 channels, and there can be no `add`.
         out: Receives the result. It may be `input` itself, and may overlap nothing else.
     """
     table, embedding = _split(add)
     if needs_gradient(input, weight, bias, table, embedding, out):
         raise missing_gradient_error("group_norm")
+    arguments = (input, num_groups, weight, bias, eps, table, embedding, silu, statistics)
     if out is None:
-        result: Tensor = _group_norm(input, num_groups, weight, bias, eps, table, embedding, silu)
+        result: Tensor = _group_norm(*arguments)
         return result
-    _group_norm_out(input, num_groups, weight, bias, eps, table, embedding, silu, out)
+    _group_norm_out(*arguments, out)
     mark_written(out)
     return out
 

@@ -119,6 +119,23 @@ BUILT_IN = {
     ),
     "ltx_vae": BuiltIn("LTX-Video VAE, decoding 49 frames of 512x704", "AutoencoderKLLTXVideo"),
     "wan_vae": BuiltIn("Wan 2.1 VAE, decoding 9 frames of 480x832", "AutoencoderKLWan"),
+    "ltx2_vae": BuiltIn("LTX-2 VAE, decoding 49 frames of 512x768", "AutoencoderKLLTX2Video"),
+    "hunyuan_vae": BuiltIn(
+        "HunyuanVideo VAE, decoding a tile of 17 frames of 256x256", "AutoencoderKLHunyuanVideo"
+    ),
+    "cogvideox_vae": BuiltIn(
+        "CogVideoX VAE, decoding 9 frames of 480x720", "AutoencoderKLCogVideoX"
+    ),
+    "sana_vae": BuiltIn(
+        "Sana's AutoencoderDC, decoding 1024x1024",
+        "AutoencoderDC",
+        {
+            "encoder_block_types": ("ResBlock",) * 3 + ("EfficientViTBlock",) * 3,
+            "decoder_block_types": ("ResBlock",) * 3 + ("EfficientViTBlock",) * 3,
+            "upsample_block_type": "interpolate",
+            "downsample_block_type": "Conv",
+        },
+    ),
     "flux512": BuiltIn(
         "FLUX.1 dev at 512x512, 1024 + 512 tokens",
         "FluxTransformer2DModel",

@@ -36,6 +36,8 @@ Verdict = Literal["pass", "fail", "inconclusive"]
 @dataclasses.dataclass
 class Measurement:
     relative_error: float
+    #: From the loaded stock model to the end of this variant's first pass.
+    ready_seconds: float = 0.0
     #: These two are None on the simulator.
     peak_bytes: int | None = None
     time_us: float | None = None
@@ -164,12 +166,14 @@ def _prepare(
         torch.cuda.empty_cache()
     before = memory.held_bytes(device)
     clone = subject.clone()
+    start = time.perf_counter()
     run = make_run(clone)
-    run()  # Compiles, tunes, and fills caches.
+    run().cpu()  # Compiles, tunes, and fills caches.
+    ready_seconds = time.perf_counter() - start
     kept = memory.held_bytes(device) - before
     torch.manual_seed(0)
     output, passing = memory.passing_bytes(run, device)
-    measurement = Measurement(relative_error(output, reference))
+    measurement = Measurement(relative_error(output, reference), ready_seconds)
     if device.type == "cuda":
         measurement.peak_bytes = memory.shared_bytes(clone.model, subject.model) + kept + passing
     return run, measurement

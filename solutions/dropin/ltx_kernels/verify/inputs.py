@@ -313,6 +313,10 @@ def _ltx_vae(config: Any, size: Size, draw: Draw) -> Inputs:
     return {"z": latents, "temb": timestep}
 
 
+def _video_vae(config: Any, size: Size, draw: Draw) -> Inputs:
+    return {"z": draw(1, config.latent_channels, size.frames, size.height, size.width)}
+
+
 def _wan_vae(config: Any, size: Size, draw: Draw) -> Inputs:
     return {"z": draw(1, config.z_dim, size.frames, size.height, size.width)}
 
@@ -343,6 +347,10 @@ _KNOWN: dict[str, tuple[Callable[[Any, Size, Draw], Inputs], Size]] = {
     "AutoencoderKL": (_image_vae, Size(1, 128, 128)),
     "AutoencoderKLFlux2": (_image_vae, Size(1, 128, 128)),
     "AutoencoderKLLTXVideo": (_ltx_vae, Size(7, 16, 22)),
+    "AutoencoderKLLTX2Video": (_ltx_vae, Size(7, 16, 24)),
+    "AutoencoderKLHunyuanVideo": (_video_vae, Size(5, 32, 32)),
+    "AutoencoderKLCogVideoX": (_video_vae, Size(3, 60, 90)),
+    "AutoencoderDC": (_image_vae, Size(1, 32, 32)),
     "AutoencoderKLWan": (_wan_vae, Size(3, 60, 104)),
     "AutoencoderKLQwenImage": (_wan_vae, Size(1, 128, 128)),
 }

@@ -79,8 +79,8 @@ def torchao(subject: Subject, *, cuda_graphs: bool = False) -> Run:
 
 def _use_channels_last(subject: Subject) -> None:
     for module in subject.model.modules():
-        if isinstance(module, torch.nn.Conv2d):
-            module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
+        if isinstance(module, torch.nn.Conv2d | torch.nn.Conv3d):
+            module.weight.data = module.weight.data.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 def _replayed(run: Run, device: torch.device) -> Run:

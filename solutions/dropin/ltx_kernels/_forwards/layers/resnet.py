@@ -5,11 +5,21 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..dispatch import dispatch_call
 from ..replacement import Replacement
-from .fused.convolutions import convolve, convolve_unbiased
+from .fused.convolutions import (
+    Features,
+    convolve,
+    convolve_far_padded,
+    convolve_for_norm,
+    convolve_onto,
+    groups_of,
+)
 from .fused.image_norms import group_norm_and_activation
-from .fused.images import add_skip, channels_last, double_size
+from .fused.images import channels_last, double_size
+from .fused.kernel_convolution import read_convolution
 from .fused.memory_format import channels_last_inside, like_convolution
+from .fused.plain import is_ours
 
 
 def unsupported_images_reason(images: Tensor, *extra: Any, **more: Any) -> str:
@@ -49,18 +59,24 @@ def _unsupported_resnet_call_reason(
     _unsupported_resnet_call_reason, lambda block, x: like_convolution(block.conv_shortcut, x)
 )
 def _resnet(block: Any, input_tensor: Tensor, temb: Tensor | None) -> Tensor:
-    skip, activation = channels_last(input_tensor), block.nonlinearity
-    hidden = group_norm_and_activation(block.norm1, activation, skip)
-    hidden, bias = convolve_unbiased(block.conv1, hidden)
+    return _run_resnet(block, Features(input_tensor), temb, None).images
+
+
+def _run_resnet(block: Any, given: Features, temb: Tensor | None, next_norm: Any) -> Features:
+    skip, activation = channels_last(given.images), block.nonlinearity
+    hidden = group_norm_and_activation(block.norm1, activation, skip, statistics=given.statistics)
     if block.time_emb_proj is not None:
         temb = block.time_emb_proj(temb if block.skip_time_act else activation(temb))
-    hidden = group_norm_and_activation(block.norm2, activation, hidden, bias, temb)
-    hidden, bias = convolve_unbiased(block.conv2, block.dropout(hidden))
+    features = convolve_for_norm(block.conv1, hidden, temb, block.norm2)
+    del hidden
+    hidden = block.dropout(group_norm_and_activation(block.norm2, activation, *features))
+    del features
     if block.conv_shortcut is not None:
         skip = convolve(block.conv_shortcut, skip)
-    hidden = add_skip(block, skip, hidden, bias)
-    del skip
-    return hidden if block.output_scale_factor == 1 else hidden / block.output_scale_factor
+    features = convolve_onto(block, block.conv2, hidden, skip, next_norm)
+    del skip, hidden
+    factor = block.output_scale_factor
+    return features if factor == 1 else Features(features.images / factor)
 
 
 def _unsupported_upsampler_reason(layer: Any) -> str:
@@ -91,11 +107,19 @@ def _unsupported_upsampler_call_reason(
 def _upsampler(layer: Any, hidden_states: Tensor, output_size: Any = None) -> Tensor:
     height, width = hidden_states.shape[2:]
     if output_size is None or tuple(output_size) == (2 * height, 2 * width):
-        hidden = double_size(hidden_states)
-    else:
-        # torch's channels-last kernel takes fewer than 2^31 elements.
-        hidden = nn.functional.interpolate(hidden_states.contiguous(), size=output_size)
+        return _run_upsampler(layer, Features(hidden_states), None).images
+    # torch's channels-last kernel takes fewer than 2^31 elements.
+    hidden = nn.functional.interpolate(hidden_states.contiguous(), size=output_size)
     return convolve(_convolution_of(layer), hidden) if layer.use_conv else hidden
+
+
+def _run_upsampler(layer: Any, given: Features, next_norm: Any) -> Features:
+    if not layer.use_conv:
+        return Features(double_size(given.images))
+    conv = _convolution_of(layer)
+    if (folded := read_convolution(conv, given.images, upsample=True)) is None:
+        return Features(convolve(conv, double_size(given.images)))
+    return Features.of(*folded.run_before_group_norm(given.images, groups_of(next_norm)))
 
 
 def _unsupported_downsampler_reason(layer: Any) -> str:
@@ -113,9 +137,28 @@ def _unsupported_downsampler_call_reason(
 )
 def _downsampler(layer: Any, hidden_states: Tensor) -> Tensor:
     hidden = channels_last(hidden_states)
-    if layer.padding == 0:
-        hidden = nn.functional.pad(hidden, (0, 1, 0, 1))
-    return convolve(layer.conv, hidden)
+    return (
+        convolve_far_padded(layer.conv, hidden)
+        if layer.padding == 0
+        else convolve(layer.conv, hidden)
+    )
+
+
+def run_vae_layer(layer: Any, given: Features, next_norm: Any) -> Features:
+    """Calls a resnet or a resampler of a VAE, within a scope. Ours hand their statistics on."""
+    name = type(layer).__name__
+    if name == "ResnetBlock2D":
+        if is_ours(layer) and dispatch_call(layer, ""):
+            return _run_resnet(layer, given, None, next_norm)
+        return Features(layer(given.images, temb=None))
+    if (
+        name == "Upsample2D"
+        and is_ours(layer)
+        and not _unsupported_resampling_reason(layer, given.images)
+        and dispatch_call(layer, "")
+    ):
+        return _run_upsampler(layer, given, next_norm)
+    return Features(layer(given.images))
 
 
 REPLACEMENTS = (

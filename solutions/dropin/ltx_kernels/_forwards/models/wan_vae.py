@@ -9,9 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._operators.convolution import make_geometry
 from ..._operators.group_norm import channel_rmsnorm
 from ..dispatch import dispatch_call, inference_only
-from ..layers.fused.convolutions import Unbiased, apply_weight, convolve, with_bias
+from ..layers.fused.convolutions import (
+    Unbiased,
+    apply_weight,
+    convolve,
+    convolve_far_padded,
+    fits_residual,
+    with_bias,
+)
 from ..layers.fused.frames import NormAndSilu, copy_frames, prepend_frames
 from ..layers.fused.images import (
     add_per_channel,
@@ -19,8 +27,10 @@ from ..layers.fused.images import (
     channels_last,
     channels_to_pixels,
     double_size,
+    empty_channels_last,
     unsupported_video_reason,
 )
+from ..layers.fused.kernel_convolution import KernelConvolution, read_convolution
 from ..layers.fused.memory_format import (
     channels_last_inside,
     counts_as_channels_last,
@@ -32,6 +42,7 @@ from ..replacement import Replacement
 _WAN = "diffusers.models.autoencoders.autoencoder_kl_wan"
 _QWEN = "diffusers.models.autoencoders.autoencoder_kl_qwenimage"
 _CACHED_FRAMES = 2
+_BLOCK_GEOMETRY = make_geometry(1, ((_CACHED_FRAMES, 0), 1, 1), 3)
 _NORMALIZE_EPS = 1e-12  # F.normalize's default.
 _FIRST_CHUNK_SEEN = "Rep"  # What an upsampler caches for the first frame, which it does not double.
 
@@ -73,7 +84,19 @@ def _unsupported_convolution_call_reason(
 
 @channels_last_inside(_unsupported_convolution_call_reason, like_convolution)
 def _causal_convolution(conv: Any, x: Tensor, cache_x: Tensor | None = None) -> Tensor:
+    if (layer := _read_layer(conv, x, cache_x)) is not None:
+        return layer.run(x, cache=cache_x if conv._padding[4] else None)
     return with_bias(*_convolve_padded(conv, _pad(conv, x, cache_x, None)))
+
+
+def _read_layer(conv: Any, video: Tensor, earlier: Tensor | None) -> KernelConvolution | None:
+    """The layer, if our kernel runs it. That reads `earlier` in place, and skips zero frames."""
+    width, _, height, _, frames, _ = conv._padding
+    layer = KernelConvolution.of(conv, ((frames, 0), height, width), padding_mode="zeros")
+    cache = earlier if frames else None
+    if cache is not None and (unsupported_operands_reason(video, cache) or cache.shape[2] > frames):
+        return None
+    return None if layer.unsupported_reason(video) else layer
 
 
 def _pad(conv: Any, video: Tensor, earlier: Tensor | None, norm: NormAndSilu | None) -> Tensor:
@@ -132,10 +155,64 @@ def _normalise(
     return (hidden if dropout is None else dropout(hidden)), False
 
 
+def _read_half(
+    block: Any, norm: Any, dropout: Any, conv: Any, video: Tensor, earlier: Tensor | None
+) -> tuple[NormAndSilu, KernelConvolution] | None:
+    """A norm of `block` and the convolution after it, if our kernels run both."""
+    if not (_is_ours(norm, "RMS_norm") and _is_ours(conv, "CausalConv3d")):
+        return None
+    fused = NormAndSilu(norm.gamma.flatten(), _NORMALIZE_EPS, None, clamp=True)
+    layer = _read_layer(conv, video, earlier)
+    if (
+        layer is not None
+        and layer.geometry == _BLOCK_GEOMETRY
+        and (norm.gamma.dim(), norm.scale) == (4, conv.in_channels**0.5)
+        and fused.can_replace(block.nonlinearity, dropout, video, conv.in_channels)
+    ):
+        return fused, layer
+    return None
+
+
+def _fused_block(block: Any, x: Tensor, skip: Tensor, cache: Any, index: Any) -> Tensor | None:
+    """The block in three kernels, or None if they cannot run it.
+
+    It takes two frames at a time. Each convolution's input is then its next cache, with no copy.
+    """
+    caches = [None, None] if cache is None else cache[index[0] : index[0] + 2]
+    step = x.shape[2] if cache is None or torch.compiler.is_compiling() else _CACHED_FRAMES
+    first = _read_half(block, block.norm1, None, block.conv1, x[:, :, :step], caches[0])
+    second = _read_half(block, block.norm2, block.dropout, block.conv2, x[:, :, :step], caches[1])
+    if first is None or second is None or not fits_residual(second[1], x, skip):
+        return None
+    dispatch_call(block.conv1, "")
+    dispatch_call(block.conv2, "")
+    result = empty_channels_last(skip, *skip.shape)
+    for start in range(0, x.shape[2], step):
+        part = slice(start, start + step)
+        hidden = first[0].run(x[:, :, part])
+        for place in (0, 1):
+            earlier, given = caches[place], hidden
+            if place == 0:
+                hidden = first[1].run(given, cache=earlier, norm=second[0])
+            else:
+                second[1].run(
+                    given, cache=earlier, residual=skip[:, :, part], out=result[:, :, part]
+                )
+            if cache is not None:
+                is_whole = given.shape[2] == _CACHED_FRAMES
+                caches[place] = given if is_whole else _frames_to_cache(given, earlier)
+                cache[index[0] + place] = caches[place]
+    if cache is not None:
+        index[0] += 2
+    return result
+
+
 @channels_last_inside(_unsupported_cache_reason, lambda block, x: like_convolution(block.conv2, x))
 def _residual_block(block: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = None) -> Tensor:
     hidden, bias = channels_last(x), None
     skip = block.conv_shortcut(hidden)
+    if (result := _fused_block(block, hidden, skip, feat_cache, feat_idx)) is not None:
+        return result
     for norm, dropout, conv in (
         (block.norm1, None, block.conv1),
         (block.norm2, block.dropout, block.conv2),
@@ -195,7 +272,13 @@ def _resample_images(layers: Any, images: Tensor) -> Tensor:
     if not is_plain(layers, nn.Sequential) or len(layers) != 2:
         result: Tensor = layers(images)
         return result
-    return convolve(layers[1], layers[0](images))
+    first, conv = layers
+    if _is_ours(first, "Upsample"):
+        if (folded := read_convolution(conv, images, upsample=True)) is not None:
+            return folded.run(images)
+    elif is_plain(first, nn.ZeroPad2d) and (*first.padding, first.value) == (0, 1, 0, 1, 0):
+        return convolve_far_padded(conv, images)
+    return convolve(conv, first(images))
 
 
 def _unsupported_upsampling_reason(layer: Any) -> str:

@@ -21,13 +21,17 @@ class NormAndSilu(NamedTuple):
     shift: Tensor | None = None
     clamp: bool = False
 
-    def can_replace(self, activation: Any, dropout: Any, video: Tensor) -> bool:
-        """Whether `run` also does the work of these modules. `dropout` may be None."""
+    def can_replace(self, activation: Any, dropout: Any, video: Tensor, channels: int = 0) -> bool:
+        """Whether `run` also does the work of these modules. See `fits_channels` for the last."""
         drops = dropout is not None and (
             not is_plain(dropout, torch.nn.Dropout) or (dropout.training and dropout.p > 0)
         )
         operands = (self.weight, self.add, self.scale, self.shift)
-        return not drops and is_our_silu(activation) and fits_channels(video, *operands)
+        return (
+            not drops
+            and is_our_silu(activation)
+            and fits_channels(video, *operands, channels=channels)
+        )
 
     def run(self, video: Tensor, out: Tensor | None = None) -> Tensor:
         return channel_rmsnorm(
