@@ -97,8 +97,8 @@ constexpr std::int64_t floats_for_splits(const Args& args) {
 /// The head size that the production step computes with: the next for which it has a kernel.
 constexpr int padded_head_size(const Args& args) {
   const bool is_plain = args.bias.data == nullptr && !args.is_causal;
-  for (const int size : {64, 96, 128, 192, 256}) {
-    if (args.head_size <= size && (size != 96 || is_plain)) return size;
+  for (const int size : {64, 80, 96, 128, 192, 256}) {
+    if (args.head_size <= size && (size % 64 == 0 || is_plain)) return size;
   }
   return kMaxHeadSize;
 }

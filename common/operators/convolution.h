@@ -45,9 +45,9 @@ struct PerChannel {
   }
 };
 
-/// A second result: `silu(rms(y) * weight * (1 + scale) + shift)` of each pixel's unrounded `y`.
+/// Turns each pixel's unrounded `y` into `silu(rms(y) * weight * (1 + scale) + shift)`.
 struct PixelNorm {
-  Video output;          ///< Its data is null if there is no norm.
+  bool is_on = false;    ///< Whether there is a norm.
   float epsilon = 0.0F;  ///< `rms(y)` is `y / sqrt(mean(y^2) + epsilon)`,
   bool clamps = false;   ///< or if this is set `y / max(sqrt(sum(y^2)), epsilon) * sqrt(channels)`.
   PerChannel weight;     ///< Optional.
@@ -92,7 +92,7 @@ struct Args {
   PerChannel bias;              ///< Optional.
   PerChannel embedding;         ///< Optional: a UNet's time vector.
   ConstVideo residual;          ///< Optional.
-  Video output;                 ///< `y`. It is optional if there is a #norm.
+  Video output;                 ///< `y`, or what #norm makes of it.
   PixelNorm norm;               ///< Optional. It needs has_vectors().
   /// Optional, and not together with #norm: `[samples, out_channels / kStatisticsChannels]` Welford
   /// states of the rounded #output, as `{count, mean, m2, 0}`. It needs has_vectors().
@@ -109,8 +109,8 @@ inline bool has_vectors(const Args& args) {
     return ConstVideo{given.data, given.sample_stride}.is_aligned();
   };
   return args.out_channels > kVideoVector && args.out_channels % kVideoVector == 0 &&
-         args.output.is_aligned() && args.residual.is_aligned() && args.norm.output.is_aligned() &&
-         is_aligned(args.bias) && is_aligned(args.embedding) && is_aligned(args.norm.weight) &&
+         args.output.is_aligned() && args.residual.is_aligned() && is_aligned(args.bias) &&
+         is_aligned(args.embedding) && is_aligned(args.norm.weight) &&
          is_aligned(args.norm.scale) && is_aligned(args.norm.shift);
 }
 
@@ -180,8 +180,8 @@ inline bool has_valid_geometry(const Args& args) {
 inline bool is_valid(const Args& args) {
   if (!has_valid_geometry(args)) return false;
   if (args.is_empty()) return true;
-  const bool has_norm = args.norm.output.data != nullptr;
-  return args.input.is_aligned() && args.cache.is_aligned() && (args.output.data || has_norm) &&
+  const bool has_norm = args.norm.is_on;
+  return args.input.is_aligned() && args.cache.is_aligned() && args.output.data != nullptr &&
          (!has_norm ||
           (has_vectors(args) && !args.statistics && args.out_channels <= kMaxNormChannels)) &&
          (!args.statistics || has_vectors(args)) && (args.workspace || workspace_bytes(args) == 0);

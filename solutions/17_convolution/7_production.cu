@@ -9,8 +9,8 @@
  * descriptor down by one row of pixels gives the next tap. Zeros beyond the tensor map are the
  * padding in space. In time, the producer picks each box's frame: from the input or from the cache.
  *
- * The accumulator starts as the bias, the time vector and the residual. What is done with it at the
- * end is in kernels/convolution/: a norm or statistics, or the form for three output channels.
+ * The epilogues are in kernels/convolution/. One adds the bias, the time vector and the residual,
+ * and may end in a norm or in statistics. The other is for three output channels.
  */
 #include <cuda.h>
 #include <cuda_runtime.h>
@@ -161,7 +161,8 @@ __device__ __forceinline__ void consume(const Params& params, MainloopPipeline& 
   for (unsigned index = blockIdx.x; index < params.scheduler.tiles; index += gridDim.x) {
     const Tile tile = params.scheduler.tile(index);
     typename Epilogue::Acc acc = {};
-    Epilogue(params, tile, warp, fresh_lane()).start(acc);
+    Epilogue epilogue;
+    epilogue.start(acc, {params, tile, warp, fresh_lane()});
     for (auto& part : acc) fence_operand(part);
 
     // The mainloop. The second consumer pauses until the first has issued its tile's last wgmma.
@@ -184,7 +185,7 @@ __device__ __forceinline__ void consume(const Params& params, MainloopPipeline& 
 
     // The epilogue, during which the other consumer has the tensor cores.
     for (auto& part : acc) fence_operand(part);
-    Epilogue(params, tile, warp, fresh_lane()).finish(acc, parity ^= 1);
+    epilogue.finish(acc, {params, tile, warp, fresh_lane()}, parity ^= 1);
   }
 }
 

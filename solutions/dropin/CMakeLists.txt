@@ -54,6 +54,8 @@ add_library(ltx_kernels_operators OBJECT
   csrc/ops/choose_blocks.cpp
   csrc/kernels/merge_attention.cu
   csrc/ops/merge_attention.cpp
+  csrc/kernels/linear_attention.cu
+  csrc/ops/linear_attention.cpp
   ../13_backward/8_softmax.cu
   ../13_backward/10_production.cu
   csrc/ops/cross_entropy.cpp

@@ -336,7 +336,7 @@ TEST_F(AttentionProduction, BlockMasks) {
 
 TEST_F(AttentionProduction, HeadsOfAnyMultipleOfEight) {
   Random random;
-  for (const int size : {8, 40, 72, 96, 120, 160, 192, 200, 256, 384}) {
+  for (const int size : {8, 40, 72, 80, 88, 120, 160, 192, 200, 256, 384}) {
     // The NaN after each head shows if the kernel reads or writes the channels that it pads.
     const Case given{1, 1, 9, size > 256 ? 70 : 200, size, random.pick(kHalfTypes)};
     ASSERT_TRUE(passes(masked(given.in(Order::kSpacedOut), kSuffix, MaskType::kAdditive), random));

@@ -21,7 +21,7 @@
 namespace workbook::harness {
 
 /// What a case asks for besides the output.
-enum class Extra { kNothing, kStatistics, kNorm, kOnlyNorm };
+enum class Extra { kNothing, kStatistics, kNorm };
 
 /// One call. By default it is what every teaching step gets.
 struct Case {

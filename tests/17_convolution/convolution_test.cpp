@@ -64,9 +64,9 @@ Expectation statistics_expectation(const Case& given, const std::vector<double>&
   return expected;
 }
 
-/// Adds the norm's operands and result to @p trial.
-convolution::PixelNorm add_norm(Trial& trial, const Case& given, const std::vector<double>& output,
-                                Random& random) {
+/// Adds the norm's operands to @p trial, and expects @p result to be the norm of @p output.
+convolution::PixelNorm add_norm(Trial& trial, const Case& given, const Tensor& result,
+                                const std::vector<double>& output, Random& random) {
   const Extent size = given.output_size();
   const std::vector<float> gains =
       Operands::draw(random, std::int64_t{given.samples} * given.out, 0.125F);
@@ -75,12 +75,10 @@ convolution::PixelNorm add_norm(Trial& trial, const Case& given, const std::vect
     const Tensor& tensor = trial.input(name, {given.dtype, given.samples, given.out}, values);
     return convolution::PerChannel{tensor.const_rows().data, given.out};
   };
-  const Tensor& result = trial.output(
-      "normalised", video_spec(given.dtype, given.samples, size, given.out, given.outputs));
   // With this epsilon, the clamp holds for about half of the pixels.
   const float epsilon =
       given.clamps ? 1.4F * std::sqrt(static_cast<float>(given.out)) : kNormEpsilon;
-  convolution::PixelNorm norm{video_view<Video>(result, size), epsilon, given.clamps};
+  convolution::PixelNorm norm{true, epsilon, given.clamps};
   (given.clamps ? norm.weight : norm.scale) = add(given.clamps ? "gamma" : "scale", gains);
   if (!given.clamps) norm.shift = add("shift", shifts);
 
@@ -148,20 +146,18 @@ Call make_call(const Case& given, Random& random) {
   }
 
   Expectation expected = output_expectation(operands);
-  const std::vector<double> values =
-      given.extra == Extra::kNothing ? std::vector<double>() : expected.values;
-  if (given.extra != Extra::kOnlyNorm) {
-    const Tensor& output = trial.output("output", spec);
-    args.output = video_view<Video>(output, size);
-    trial.expect(output, std::move(expected));
-  }
+  const Tensor& output = trial.output("output", spec);
+  args.output = video_view<Video>(output, size);
   if (given.extra == Extra::kStatistics) {
     const std::int64_t entries = given.samples * given.out / kStatisticsChannels;
     const Tensor& statistics = trial.output("statistics", {DType::kFloat32, entries, 4});
     args.statistics = statistics.rows().as<float4>();
-    trial.expect(statistics, statistics_expectation(given, values));
-  } else if (given.extra != Extra::kNothing) {
-    args.norm = add_norm(trial, given, values, random);
+    trial.expect(statistics, statistics_expectation(given, expected.values));
+  }
+  if (given.extra == Extra::kNorm) {
+    args.norm = add_norm(trial, given, output, expected.values, random);
+  } else {
+    trial.expect(output, std::move(expected));
   }
   if (const std::int64_t bytes = workspace_bytes(args); bytes > 0) {
     args.workspace = trial.output("workspace", {DType::kFloat32, 1, bytes / 4}).rows().data;
@@ -283,7 +279,7 @@ TEST_F(ConvolutionProduction, NormsAtEveryWidth) {
                         .out = out,
                         .has_addends = out % 64 == 0,
                         .clamps = out % 96 == 0,
-                        .extra = out < 128 ? Extra::kOnlyNorm : Extra::kNorm,
+                        .extra = Extra::kNorm,
                         .dtype = out % 32 == 0 ? DType::kBFloat16 : DType::kFloat16}));
   }
 }
@@ -293,6 +289,15 @@ TEST_F(ConvolutionProduction, PatchesOfEveryShape) {
     ASSERT_TRUE(
         passes({.size = size, .out = 72, .has_addends = true, .extra = Extra::kStatistics}));
   }
+}
+
+TEST_F(ConvolutionProduction, StatisticsOfTheWidestTiles) {
+  // With a whole wave of patches, the scheduler leaves the channels in one tile.
+  constexpr Extent kNone{0, 0, 0};
+  Case given{67, {1, 1, 2}, 8, 152, {1, 1, 1}, {}, kNone, kNone};
+  given.has_addends = true;
+  given.extra = Extra::kStatistics;
+  ASSERT_TRUE(passes(given));
 }
 
 TEST_F(ConvolutionProduction, BlocksThatTakeSeveralTiles) {

@@ -17,14 +17,16 @@ from benchmarks.catalogue import name_of
 from benchmarks.device import DRY_RUN, shrunk
 from benchmarks.steps import ladder
 from benchmarks.timing import bf16_normal, time_with_errors
-from ltx_kernels._forwards.layers.fused.kernel_convolution import is_large_enough
-from ltx_kernels._operators.convolution import im2col
+from ltx_kernels._forwards.layers.fused.kernel_convolution import unsupported_shape_reason
+from ltx_kernels._operators.convolution import Operands, convolution, im2col, make_geometry
 from ltx_kernels.verify.reference import relative_error
 
 CHAPTER = "17_convolution"
 # One rounding costs 0.17%. Rounding an upsampler's summed weights adds to that.
 MAX_ERROR = 0.004
 CHECKED_CHANNELS = 8
+#: Encoders pad below and on the right. cuDNN's time includes the copy that it needs for that.
+FAR_PADDED = "stride 2, padded on two sides"
 
 
 class Layer(NamedTuple):
@@ -70,7 +72,7 @@ LAYERS = {
         Layer((2, 32, 32), 1280, 1280, "upsampled"),
         Layer((2, 64, 64), 640, 640, "upsampled"),
     ],
-    "vae encoder": [Layer((1, 1024, 1024), 3, 128), Layer((1, 1024, 1024), 128, 128, "stride 2")],
+    "vae encoder": [Layer((1, 1024, 1024), 3, 128), Layer((1, 1024, 1024), 128, 128, FAR_PADDED)],
 }
 LESSON, LESSON_UPSAMPLED = (
     Layer((1, 256, 256), 256, 256),
@@ -83,13 +85,24 @@ def channels_last(first, channels, *sides):
     return bf16_normal(first, *sides, channels).movedim(-1, 1)
 
 
+def taps_of(layer):
+    return (3, 1, 1) if layer.form == "3x1x1" else (3,) * (len(layer.size) - 1)
+
+
+def geometry_of(layer):
+    side = {"3x1x1": 0, FAR_PADDED: (0, 1)}.get(layer.form, 1)
+    padding = (1 if layer.form == "repeated" else (2, 0), side, side)[1 - len(layer.size) :]
+    options = {"repeats_frames": layer.form == "repeated", "upsample": layer.form == "upsampled"}
+    return make_geometry(2 if "stride 2" in layer.form else 1, padding, len(padding), **options)
+
+
 def make_layer(layer):
     """The input, the weight, the bias, and the input as cuDNN needs it. A cache comes last."""
     (batch, *size), inner, outer = layer.size, layer.inner, layer.outer
     if DRY_RUN:
         size, inner, outer = [min(shrunk(x), 4) for x in size], min(inner, 32), min(outer, 32)
         batch = 1
-    taps = (3, 1, 1) if layer.form == "3x1x1" else (3,) * len(size)
+    taps = taps_of(layer)
     input = channels_last(batch, inner, *size)
     weight = channels_last(outer, inner, *taps).div_(math.sqrt(inner * math.prod(taps)))
     tensors = input, weight, bf16_normal(outer)
@@ -108,21 +121,17 @@ def join_frames(*parts):
 
 
 def implementations_of(layer):
-    stride, side = 2 if layer.form == "stride 2" else 1, 0 if layer.form == "3x1x1" else 1
+    geometry = geometry_of(layer)
 
     def ours(input, weight, bias, _padded, cache=None):
-        if input.dim() == 4:
-            return ltx_kernels.conv2d(
-                input, weight, bias, stride, 1, upsample=layer.form == "upsampled"
-            )
-        if cache is None:
-            return ltx_kernels.conv3d(input, weight, bias, 1, 1, frame_padding_mode="replicate")
-        return ltx_kernels.conv3d(input, weight, bias, 1, ((2, 0), side, side), cache=cache)
+        return convolution(input, weight, geometry, Operands(bias, cache))[0]
 
     def cudnn(_input, weight, _bias, padded, *_):
+        if layer.form == FAR_PADDED:
+            return F.conv2d(F.pad(padded, (0, 1, 0, 1)), weight, None, 2)
         if padded.dim() == 4:
-            return F.conv2d(padded, weight, None, stride, 1)
-        return F.conv3d(padded, weight, None, 1, (0, side, side))
+            return F.conv2d(padded, weight, None, geometry.stride[1:], 1)
+        return F.conv3d(padded, weight, None, 1, (0, *(side for side, _ in geometry.padding[1:])))
 
     return {"ours": ours, "cudnn": cudnn}
 
@@ -156,14 +165,13 @@ def in_fp32(layer):
 
 
 def output_size(layer):
-    factor = {"upsampled": 2, "stride 2": 0.5}.get(layer.form, 1)
+    factor = 2 if layer.form == "upsampled" else 1 / geometry_of(layer).stride[2]
     return (*layer.size[:-2], *(int(factor * side) for side in layer.size[-2:]))
 
 
 def flops_of(layer):
     """Those of the plain formula, whatever upsampling saves."""
-    taps = 3 if layer.form == "3x1x1" else 3 ** (len(layer.size) - 1)
-    return 2 * math.prod(output_size(layer)) * taps * layer.inner * layer.outer
+    return 2 * math.prod((*output_size(layer), *taps_of(layer))) * layer.inner * layer.outer
 
 
 def name_of_layer(layer):
@@ -248,10 +256,11 @@ def measure_resnet_half(steps):
 
 def with_use(case, model, layer):
     """Its rows also name the model, and say whether `patch` runs our kernel on this layer."""
-    size = output_size(layer)
-    is_used = is_large_enough(
-        math.prod(size[:-2]), *size[-2:], layer.outer, layer.form == "upsampled"
+    shapes = (
+        (layer.size[0], layer.inner, *layer.size[1:]),
+        (layer.outer, layer.inner, *taps_of(layer)),
     )
+    is_used = not unsupported_shape_reason(geometry_of(layer), *shapes)
     fields = {"model": model, "patch_uses": is_used}
     return dataclasses.replace(
         case, measure=lambda: [row | fields for row in case.measure()], sweep=True

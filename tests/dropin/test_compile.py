@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from diffusers.models.activations import GELU
 from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.normalization import RMSNorm
 
@@ -89,7 +90,7 @@ def test_repeated_blocks_share_their_graph_between_blocks_calls_and_lengths():
     assert graphs_after(frames=2) == graphs_after(frames=2) == 1
     # The second length makes torch compile for dynamic shapes, as it does for stock blocks.
     assert graphs_after(frames=3) == graphs_after(frames=4)
-    assert set(recorder.kernel_calls_by_graph) == {8}
+    assert set(recorder.kernel_calls_by_graph) == {6}
     assert list(report.traced) == ["kernel"]
 
 
@@ -127,21 +128,32 @@ def test_inductor_compiles_a_patched_block_at_256_and_then_1024_tokens():
 
 
 def test_a_compiled_model_follows_patch_and_unpatch():
-    model, recorder = torch.nn.Sequential(RMSNorm(16, 1e-6)).to(DEVICE), Recorder()
+    model, recorder = torch.nn.Sequential(torch.nn.GroupNorm(1, 16)).to(DEVICE), Recorder()
     compiled = torch.compile(model, fullgraph=True, backend=recorder)
-    x = random(4, 16, dtype=torch.float32)
+    x = random(4, 16, 3, dtype=torch.float32)
     for change in (patch, unpatch, patch):
         change(compiled)
-        assert_rounded_once(compiled(x), rmsnorm64(x, None), x.dtype)
+        torch.testing.assert_close(compiled(x), torch.nn.functional.group_norm(x, 1))
     assert recorder.kernel_calls_by_graph == [1, 0]
 
 
+def test_lone_norms_and_activations_are_left_for_the_compiler_to_fuse():
+    layers = RMSNorm(16, 1e-6), torch.nn.LayerNorm(16), torch.nn.SiLU()
+    model, recorder = torch.nn.Sequential(*layers).to(DEVICE), Recorder()
+    x = random(4, 16, dtype=torch.float32)
+    expected = model(x)
+    patch(model)
+    assert torch.equal(torch.compile(model, fullgraph=True, backend=recorder)(x), expected)
+    assert recorder.kernel_calls_by_graph == [0]
+
+
 def test_compiled_training_runs_our_kernels():
-    model = torch.nn.Sequential(RMSNorm(16, 1e-6)).to(DEVICE)
+    stock, model = (randomised(GELU(16, 16)) for _ in range(2))
     report = patch(model)
     x = random(4, 16, dtype=torch.float32)
     with torch.enable_grad():
         torch.compile(model, fullgraph=True, backend="aot_eager")(x).sum().backward()
-    torch.testing.assert_close(model[0].weight.grad, rmsnorm64(x, None).sum(0).float())
+        stock(x).sum().backward()
+    torch.testing.assert_close(model.proj.weight.grad, stock.proj.weight.grad)
     assert list(report.traced) == ["kernel"]
     assert "1 x kernel" in str(report)

@@ -235,7 +235,7 @@ def test_a_missing_gradient_is_an_error():
 def test_opcheck(name, suffix):
     x, row = stock_last(random(2, 8, 3, 4)), random(8)
     if name == "group_norm":
-        arguments = (x, 2, row, None, 1e-5, None, random(2, 8), True)
+        arguments = (x, 2, row, None, 1e-5, None, random(2, 8), True, None)
     else:
         arguments = (x, row, 1e-8, None, None, random(2, 8), None, True, False)
     arguments += (x.clone(),) if suffix else ()

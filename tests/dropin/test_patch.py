@@ -131,7 +131,7 @@ def test_it_warns_only_if_there_is_little_to_gain(model, monkeypatch):
     patch(model)
     model.cpu()(torch.ones(16, dtype=torch.bfloat16))
     with pytest.raises(UserWarning, match="nothing in this model was replaced"):
-        patch(nn.Conv2d(1, 1, 1))
+        patch(nn.Conv1d(1, 1, 1))
     monkeypatch.setattr(advice, "DEVICE_TYPE", "cuda")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     with pytest.raises(UserWarning, match="sees no GPU"):

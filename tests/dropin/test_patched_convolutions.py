@@ -128,7 +128,8 @@ def test_wan_keeps_two_frames_of_each_input_and_copies_none():
     ("options", "share"),
     [
         ({"padding": 1}, 1),
-        ({"stride": 2, "bias": False}, 1),
+        ({"bias": False}, 1),
+        ({"stride": 2}, 0),
         ({"padding": "same"}, 0),
         ({"padding": 2}, 0),
         ({"groups": 2}, 0),

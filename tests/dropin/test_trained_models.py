@@ -60,12 +60,26 @@ def assert_as_accurate_as_stock(model, run, dtype=torch.bfloat16):
     assert error <= allowed < 0.05
     assert report.kernel_calls > 0
     assert report.fallbacks == {}
+    return report
 
 
 def test_the_vae_of_stable_diffusion_decodes_a_picture():
     vae = diffusers.AutoencoderKL.from_pretrained(download("stabilityai/sd-vae-ft-mse"))
     latents = vae.encode(draw_picture(32)).latent_dist.mode().to(DEVICE)
     assert_as_accurate_as_stock(vae, lambda vae: vae.decode(latents.to(vae.dtype)).sample)
+
+
+@pytest.mark.gpu
+@pytest.mark.wgmma
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_our_convolutions_decode_a_photograph(dtype):
+    from matplotlib import cbook, image
+
+    pixels = torch.tensor(image.imread(cbook.get_sample_data("grace_hopper.jpg"))[:512, :512])
+    vae = diffusers.AutoencoderKL.from_pretrained(download("stabilityai/sd-vae-ft-mse")).to(DEVICE)
+    latents = vae.encode(pixels.to(DEVICE).permute(2, 0, 1)[None] / 127.5 - 1).latent_dist.mode()
+    report = assert_as_accurate_as_stock(vae, lambda x: x.decode(latents.to(x.dtype)).sample, dtype)
+    assert report.flop_shares["convolution"] > 0.9
 
 
 def test_ddpm_takes_sampling_steps():

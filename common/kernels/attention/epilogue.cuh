@@ -47,10 +47,10 @@ __device__ void store_output_row(const Accumulator& acc, int half, float factor,
                                  T* target, int lane, int columns = kColumns) {
   // A lane has two columns of every eight. The quad exchanges them, so that each stores 16 bytes.
 #pragma unroll
-  for (int group = 0; group < kColumns / 32; ++group) {
-    Vector<std::uint32_t> words;
+  for (int group = 0; 32 * group < kColumns; ++group) {
+    Vector<std::uint32_t> words = {};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < 4 && 32 * group + 8 * i < kColumns; ++i) {
       const int index = 16 * group + 4 * i + 2 * half;
       words[i] = ElementTraits<T>::pack(acc[index] * factor, acc[index + 1] * factor);
     }

@@ -50,7 +50,7 @@ struct KernelTraits {
                                  : kForVideo                ? 144
                                                             : 128;
   /// Whether consumers keep Q in registers, which frees its stage for the next tile.
-  static constexpr bool kQInRegisters = kSize == 96 || kSize == 128;
+  static constexpr bool kQInRegisters = kSize > 64 && kSize <= 128;
   /// Stages in the pipeline of Q.
   static constexpr int kQStages = kSize == 64 ? 2 : 1;
   /// Stages in the pipeline through which tiles of K and of V pass alternately.

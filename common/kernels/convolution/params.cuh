@@ -90,43 +90,4 @@ struct FrameTaps {
   }
 };
 
-/// Where a consumer thread's pixels of a tile lie in the output.
-class ThreadPixels {
- public:
-  /// For @p lane of the block's @p warp.
-  __device__ ThreadPixels(const Params& params, const Tile& tile, int warp, int lane)
-      : params_(params),
-        tile_(tile),
-        first_(warp / kWarpgroupWarps * kConsumerPixels + warp % kWarpgroupWarps * kWarpM +
-               lane / kQuad) {}
-
-  /// Whether pixel @p i, below kThreadPixels, is part of the tile and of the output.
-  __device__ bool is_inside(int i) const {
-    const Extent& size = params_.args.output_size;
-    return column(i) < params_.scheduler.patch_step && x(i) < size.width && y(i) < size.height;
-  }
-
-  /// The address of the first channel of pixel @p i in @p video.
-  template <typename T, typename Void>
-  __device__ auto* in(const BasicVideo<Void>& video, int i) const {
-    return video.template at<T>(tile_.sample, tile_.frame, y(i), x(i));
-  }
-
- private:
-  __device__ int in_patch(int i) const { return first_ + i / 2 * kWgmmaM + i % 2 * 8; }
-  __device__ int column(int i) const { return in_patch(i) & (params_.scheduler.patch_width() - 1); }
-  __device__ int x(int i) const {
-    return ((tile_.x + column(i)) << doubling()) + (tile_.phase & 1);
-  }
-  __device__ int y(int i) const {
-    const int row = in_patch(i) >> params_.scheduler.width_shift;
-    return ((tile_.y + row) << doubling()) + (tile_.phase >> 1);
-  }
-  __device__ int doubling() const { return params_.scheduler.phase_shift >> 1; }
-
-  const Params& params_;
-  const Tile& tile_;
-  int first_;
-};
-
 }  // namespace workbook::convolution

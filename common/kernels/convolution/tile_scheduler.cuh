@@ -101,10 +101,11 @@ inline TileScheduler make_scheduler(const Args& args, int width_shift, int subti
 }
 
 /// The time that a tile of @p subtiles takes. The unit is the time of one sub-tile's products.
-inline float tile_cost(int subtiles) {
-  // Every tile reads its patch from shared memory once for each tap, however narrow it is.
-  constexpr float kInputCost = 0.4F;
-  return static_cast<float>(subtiles) + kInputCost;
+inline float tile_cost(const Args& args, int subtiles) {
+  // Every tile reads its patch, however narrow it is. Without a halo, it also loads it for each
+  // tap.
+  const bool has_halo = args.kernel.height == 3 && args.stride.height == 1;
+  return static_cast<float>(subtiles) + (has_halo ? 0.4F : 1.2F);
 }
 
 /// The scheduler that should finish first with so many @p blocks.
@@ -127,10 +128,11 @@ inline TileScheduler choose_scheduler(const Args& args, int blocks) {
   const int needed =
       std::max(static_cast<int>(ceil_div(args.out_channels, kSubtileN)), kMinSubtiles);
   float min_cost = std::numeric_limits<float>::infinity();
-  for (int subtiles = args.norm.output.data ? needed : kMinSubtiles;
+  for (int subtiles = args.norm.is_on ? needed : kMinSubtiles;
        subtiles <= std::min(needed, kMaxSubtiles); ++subtiles) {
     const TileScheduler other = make_scheduler(args, width_shift, subtiles);
-    const float cost = static_cast<float>(ceil_div(other.tiles, blocks)) * tile_cost(subtiles);
+    const float cost =
+        static_cast<float>(ceil_div(other.tiles, blocks)) * tile_cost(args, subtiles);
     if (cost < min_cost) {
       min_cost = cost;
       best = other;

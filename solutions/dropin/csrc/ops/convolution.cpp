@@ -158,29 +158,18 @@ void convolution_out(Tensor input_tensor, Tensor weight_tensor, OptionalTensor b
                      OptionalTensor cache_tensor, OptionalTensor add,
                      OptionalTensor residual_tensor, std::int64_t frame_stride, std::int64_t stride,
                      std::int64_t frames_before, std::int64_t top, std::int64_t left, bool upsample,
-                     bool repeats_frames, OptionalTensor norm_weight, OptionalTensor norm_scale,
-                     OptionalTensor norm_shift, double epsilon, bool clamp,
-                     OptionalTensor out_tensor, OptionalTensor normalised_tensor,
-                     OptionalTensor statistics_tensor) {
+                     bool repeats_frames, bool has_norm, OptionalTensor norm_weight, double epsilon,
+                     OptionalTensor norm_scale, OptionalTensor norm_shift, bool clamp,
+                     Tensor out_tensor, OptionalTensor statistics_tensor) {
   // Outputs come first: a copy-on-write tensor moves when it is made writable.
-  const OptionalOperand results[] = {
-      operand_of("out", std::move(out_tensor), Access::kWrite),
-      operand_of("the norm's result", std::move(normalised_tensor), Access::kWrite),
-      operand_of("statistics", std::move(statistics_tensor), Access::kWrite)};
-  const auto& [out, normalised, statistics] = results;
-  if (!out && !normalised) reject("a convolution needs a tensor for its result");
-  const Operand& result = out ? *out : *normalised;
+  const Operand result("out", std::move(out_tensor), Access::kWrite);
+  const auto statistics = operand_of("statistics", std::move(statistics_tensor), Access::kWrite);
   Operand input("input", std::move(input_tensor), Access::kRead);
   const Operand weight("weight", std::move(weight_tensor), Access::kRead);
   OptionalOperand cache = operand_of("cache", std::move(cache_tensor));
   OptionalOperand residual = operand_of("residual", std::move(residual_tensor));
   check_factors(input, weight);
   check_result(result, input, weight);
-  if (out && normalised) {
-    check_result(*normalised, input, weight);
-    check_matches(*normalised, *out);
-    check_disjoint(*normalised, *out);
-  }
   if (cache) check_cache(*cache, input);
   if (residual) check_matches(*residual, result);
   if (statistics) check_statistics_of(*statistics, result);
@@ -190,12 +179,11 @@ void convolution_out(Tensor input_tensor, Tensor weight_tensor, OptionalTensor b
   const OptionalOperand gain = per_channel("the norm's weight", std::move(norm_weight), result);
   const OptionalOperand scale = per_channel("the norm's scale", std::move(norm_scale), result);
   const OptionalOperand shift = per_channel("the norm's shift", std::move(norm_shift), result);
-  for (const OptionalOperand& written : results) {
-    for (const Operand* read :
-         {&std::as_const(input), &weight, pointer_to(cache), pointer_to(residual), pointer_to(bias),
-          pointer_to(embedding), pointer_to(gain), pointer_to(scale), pointer_to(shift)}) {
-      if (written && read != nullptr) check_disjoint(*written, *read);
-    }
+  for (const Operand* read :
+       {&std::as_const(input), &weight, pointer_to(cache), pointer_to(residual), pointer_to(bias),
+        pointer_to(embedding), pointer_to(gain), pointer_to(scale), pointer_to(shift),
+        pointer_to(statistics)}) {
+    if (read != nullptr) check_disjoint(result, *read);
   }
 
   Args args = geometry_of(input, weight, result);
@@ -219,13 +207,10 @@ void convolution_out(Tensor input_tensor, Tensor weight_tensor, OptionalTensor b
   args.bias = values_of(bias);
   args.embedding = values_of(embedding);
   args.residual = view_of<ConstVideo>(residual);
-  args.output = view_of<Video>(out);
-  args.norm = {view_of<Video>(normalised),
-               static_cast<float>(epsilon),
-               clamp,
-               values_of(gain),
-               values_of(scale),
-               values_of(shift)};
+  args.output = view_of<Video>(result);
+  args.norm = {
+      has_norm,        static_cast<float>(epsilon), clamp, values_of(gain), values_of(scale),
+      values_of(shift)};
   if (statistics) args.statistics = static_cast<float4*>(statistics->data);
   OptionalOperand workspace;
   if (const std::int64_t bytes = workspace_bytes(args); bytes > 0) {
@@ -241,8 +226,8 @@ void convolution_out(Tensor input_tensor, Tensor weight_tensor, OptionalTensor b
   backend::launch(
       input.device,
       {&input, &weight, pointer_to(cache), pointer_to(residual), pointer_to(bias),
-       pointer_to(embedding), pointer_to(gain), pointer_to(scale), pointer_to(shift),
-       pointer_to(out), pointer_to(normalised), pointer_to(statistics), pointer_to(workspace)},
+       pointer_to(embedding), pointer_to(gain), pointer_to(scale), pointer_to(shift), &result,
+       pointer_to(statistics), pointer_to(workspace)},
       [&args](cudaStream_t stream) { return workbook::convolution::launch(args, stream); });
 }
 
@@ -279,9 +264,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ltx_kernels, library) {
   library.def(
       "convolution_out(Tensor input, Tensor weight, Tensor? bias, Tensor? cache, Tensor? add, "
       "Tensor? residual, int frame_stride, int stride, int frames_before, int top, int left, "
-      "bool upsample, bool repeats_frames, Tensor? norm_weight, Tensor? norm_scale, "
-      "Tensor? norm_shift, float eps, bool clamp, Tensor(a!)? out, Tensor(b!)? normalised, "
-      "Tensor(c!)? statistics) -> ()");
+      "bool upsample, bool repeats_frames, bool has_norm, Tensor? norm_weight, float eps, "
+      "Tensor? norm_scale, Tensor? norm_shift, bool clamp, Tensor(a!) out, "
+      "Tensor(b!)? statistics) -> ()");
   library.def("im2col_out(Tensor input, int stride, int padding, Tensor(a!) out) -> ()");
 }
 

@@ -161,9 +161,21 @@ def inference_only(unsupported_call_reason: Callable[..., str]) -> Callable[[For
     return guarded_by(unsupported_call_reason, trains=False)
 
 
-def unless_small(ours: Forward) -> Forward:
-    """For a norm or an activation that is one kernel in torch too, and so wins only on the GPU."""
+def unless_compiled(ours: Forward) -> Forward:
+    """For a lone norm or activation. torch.compile can fuse the stock one with its neighbours."""
     ours = outside_own_mode(ours)
+
+    def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return call_with_values(stock_forward(module), (module, *args), kwargs)
+        return ours(module, *args, **kwargs)
+
+    return with_own_code(forward, ours)
+
+
+def unless_small(ours: Forward) -> Forward:
+    """Likewise, for one that is one kernel in torch too, and so wins only on the GPU."""
+    ours = unless_compiled(ours)
 
     def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if (

@@ -23,7 +23,9 @@ MIN_INT8_TOKENS = 3072
 #: With fewer, a row has too few blocks to pay for choosing among them.
 MIN_SPARSE_TOKENS = 4096
 #: With fewer tiles of 256 pixels by 96 channels, a convolution leaves many SMs idle.
-MIN_CONVOLUTION_TILES = 100
+MIN_CONVOLUTION_TILES = 90
+#: From so many output channels on, cuDNN does better with few pixels. Ours needs more tiles.
+WIDE_CONVOLUTION = 1024
 #: With a smaller share of its patches inside the image, it spends too much on the rest.
 MIN_PATCH_FILL = 0.65
 #: GroupNorm finds fewer elements in L2, so it gains nothing from a convolution's statistics.

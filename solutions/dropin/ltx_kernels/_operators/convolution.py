@@ -1,7 +1,7 @@
 """Convolutions of images and videos. Sizes are checked here, and tensors in C++."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -44,9 +44,9 @@ class Geometry(NamedTuple):
     repeats_frames: bool = False
     upsample: bool = False
 
-    def unsupported_reason(self, weight: Tensor) -> str:
-        """Why the kernel does not take this geometry with a 4-D or 5-D `weight`, or ""."""
-        frames, height, width = _as_video(weight.shape[2:], 1)
+    def unsupported_reason(self, weight: Sequence[int]) -> str:
+        """Why the kernel does not take this geometry with a weight of this shape, or ""."""
+        frames, height, width = _as_video(weight[2:], 1)
         in_space = {*self.padding[1], *self.padding[2]}
         if height != width or width not in (1, 3) or not 1 <= frames <= 3:
             return "the kernel must be 1x1 or 3x3 in space, and span at most 3 frames"
@@ -62,24 +62,26 @@ class Geometry(NamedTuple):
             return "upsampling needs a 3x3 kernel with a stride and a padding of 1"
         return ""
 
-    def output_size(self, input: Tensor, weight: Tensor) -> list[int]:
-        """The frames, the height and the width."""
+    def output_size(self, input: Sequence[int], weight: Sequence[int]) -> list[int]:
+        """The frames, the height and the width, given the shapes of both."""
         factor = 2 if self.upsample else 1
-        sizes, taps = _as_video(input.shape[2:], 1), _as_video(weight.shape[2:], 1)
+        sizes, taps = _as_video(input[2:], 1), _as_video(weight[2:], 1)
         return [
             (scale * sizes[i] + sum(self.padding[i]) - taps[i]) // self.stride[i] + 1
             for i, scale in enumerate((1, factor, factor))
         ]
 
 
-def make_geometry(stride: int | Sequence[int], padding: Padding, axes: int) -> Geometry:
+def make_geometry(
+    stride: int | Sequence[int], padding: Padding, axes: int, **options: Any
+) -> Geometry:
     """From the arguments of a convolution over so many `axes`."""
     strides = [stride] * axes if isinstance(stride, int) else stride
     sides = [padding] * axes if isinstance(padding, int) else padding
     if isinstance(sides, str) or len(strides) != axes or len(sides) != axes:
         raise ValueError(f"ltx_kernels: stride and padding must be an int, or have {axes} entries")
-    pairs = [(side, side) if isinstance(side, int) else side for side in sides]
-    return Geometry(_as_video(strides, 1), _as_video(pairs, (0, 0)))
+    pairs = [(side, side) if isinstance(side, int) else (side[0], side[1]) for side in sides]
+    return Geometry(_as_video(strides, 1), _as_video(pairs, (0, 0)), **options)
 
 
 def conv2d(
@@ -116,9 +118,7 @@ def conv2d(
             multiple of 8 from 16 on, and there can be no `norm`.
         out: Receives the result. It is channels-last, may have gaps, and overlaps no operand.
     """
-    geometry = make_geometry(stride, padding, 2)._replace(
-        padding_mode=padding_mode, upsample=upsample
-    )
+    geometry = make_geometry(stride, padding, 2, padding_mode=padding_mode, upsample=upsample)
     _check("conv2d", 4, geometry, input, weight, (bias, add, residual, out, *(norm or ())))
     operands = Operands(bias, None, add, residual, norm)
     result, statistics = convolution(input, weight, geometry, operands, return_statistics, out)
@@ -152,8 +152,13 @@ def conv3d(
             many frames of the padding, and may not be more.
     """
     in_time = frame_padding_mode or padding_mode
-    geometry = make_geometry(stride, padding, 3)._replace(
-        padding_mode=padding_mode, repeats_frames=in_time == "replicate", upsample=upsample
+    geometry = make_geometry(
+        stride,
+        padding,
+        3,
+        padding_mode=padding_mode,
+        repeats_frames=in_time == "replicate",
+        upsample=upsample,
     )
     _check("conv3d", 5, geometry, input, weight, (bias, cache, add, residual, out, *(norm or ())))
     if in_time not in ("zeros", "replicate") and any(geometry.padding[0]):
@@ -189,7 +194,7 @@ def convolution(
     out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The result and its statistics, for a caller that has checked the geometry and gradients."""
-    size = geometry.output_size(input, weight)[5 - input.dim() :]
+    size = geometry.output_size(input.shape, weight.shape)[5 - input.dim() :]
     shape = (input.shape[0], weight.shape[0], *size)
     if out is None:
         result = torch.empty_permuted(
@@ -216,8 +221,8 @@ def convolution(
         *(videos[0], weight, operands.bias, cache, operands.add, operands.residual),
         *(geometry.stride[0], geometry.stride[2], frames, top, left),
         *(geometry.upsample, geometry.repeats_frames),
-        *(norm.weight, norm.scale, norm.shift, float(norm.eps), norm.clamp),
-        *((result, None) if operands.norm is None else (None, result)),
+        *(operands.norm is not None, norm.weight, float(norm.eps), *norm[2:]),
+        result,
         statistics,
     )
     if out is not None:
@@ -250,9 +255,9 @@ def _check(
             f"ltx_kernels: {name} needs an input and a weight of {axes} dimensions, "
             f"but they have shapes {list(input.shape)} and {list(weight.shape)}"
         )
-    if reason := geometry.unsupported_reason(weight):
+    if reason := geometry.unsupported_reason(weight.shape):
         raise ValueError(f"ltx_kernels: in {name}, {reason}. The weight is {list(weight.shape)}")
-    if min(geometry.output_size(input, weight)) < 1:
+    if min(geometry.output_size(input.shape, weight.shape)) < 1:
         raise ValueError(
             f"ltx_kernels: input of shape {list(input.shape)} is smaller, with its padding, "
             f"than the kernel of a weight of shape {list(weight.shape)}"

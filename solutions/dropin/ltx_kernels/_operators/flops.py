@@ -26,13 +26,19 @@ def _of_attention(query: Shape, key: Shape, *_args: Any, **_kwargs: Any) -> int:
     return 2 * 2 * math.prod(query) * key[1]
 
 
+def _of_linear_attention(query: Shape, key: Shape, *_args: Any, **_kwargs: Any) -> int:
+    """Two matmuls, each with one more column for the denominator."""
+    return 2 * (math.prod(query) + math.prod(key)) * (key[-1] + 1)
+
+
 def _of_convolution(_input: Shape, weight: Shape, *others: Any, **_kwargs: Any) -> int:
     """As torch counts it, with the taps that upsampling or a missing frame saves."""
-    out, normalised = others[-3:-1]
-    return 2 * math.prod(out or normalised) * math.prod(weight[1:])
+    out: Shape = others[-2]
+    return 2 * math.prod(out) * math.prod(weight[1:])
 
 
 register_flop_formula(operators.convolution_out)(_of_convolution)
 register_flop_formula([operators.linear, operators.linear_out])(_of_linear(9))
 register_flop_formula(operators.scaled_linear_out)(_of_linear(10))
+register_flop_formula(operators.linear_attention)(_of_linear_attention)
 register_flop_formula(operators.attention)(_of_attention)

@@ -36,11 +36,11 @@ Verdict = Literal["pass", "fail", "inconclusive"]
 @dataclasses.dataclass
 class Measurement:
     relative_error: float
-    #: From the loaded stock model to the end of this variant's first pass.
-    ready_seconds: float = 0.0
     #: These two are None on the simulator.
     peak_bytes: int | None = None
     time_us: float | None = None
+    #: From the loaded stock model to the end of this variant's first pass.
+    ready_seconds: float = 0.0
 
 
 @dataclasses.dataclass
@@ -173,7 +173,7 @@ def _prepare(
     kept = memory.held_bytes(device) - before
     torch.manual_seed(0)
     output, passing = memory.passing_bytes(run, device)
-    measurement = Measurement(relative_error(output, reference), ready_seconds)
+    measurement = Measurement(relative_error(output, reference), ready_seconds=ready_seconds)
     if device.type == "cuda":
         measurement.peak_bytes = memory.shared_bytes(clone.model, subject.model) + kept + passing
     return run, measurement

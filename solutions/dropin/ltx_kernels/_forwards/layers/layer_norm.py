@@ -6,8 +6,7 @@ from torch import Tensor, nn
 from torch._C import _is_any_autocast_enabled
 
 from ..._operators.adaln import adaln_layernorm
-from ..dispatch import AUTOCAST, guarded_by, unless_small
-from ..interception import outside_own_mode
+from ..dispatch import AUTOCAST, guarded_by, unless_compiled, unless_small
 from ..replacement import Replacement
 from .fused.norms import unsupported_eps_reason
 from .fused.plain import unsupported_operands_reason
@@ -39,7 +38,7 @@ def _layer_norm(norm: Any, input: Tensor) -> Tensor:
     return adaln_layernorm(input, norm.weight, None, None, norm.bias, norm.eps)
 
 
-@outside_own_mode
+@unless_compiled
 @guarded_by(_unsupported_fp32_call_reason)
 def _fp32_layer_norm(norm: Any, inputs: Tensor) -> Tensor:
     return adaln_layernorm(inputs, norm.weight, None, None, norm.bias, norm.eps)

@@ -7,8 +7,15 @@ from torch import Tensor, nn
 from torch._C import _is_any_autocast_enabled
 
 from ..._operators.rms_norm import rmsnorm_operator
-from ..dispatch import AUTOCAST, PLAIN_TYPES, dispatch_call, unless_small, unsupported_input_reason
-from ..interception import outside_own_mode, unsupported_context_reason
+from ..dispatch import (
+    AUTOCAST,
+    PLAIN_TYPES,
+    dispatch_call,
+    unless_compiled,
+    unless_small,
+    unsupported_input_reason,
+)
+from ..interception import unsupported_context_reason
 from ..replacement import Replacement
 from ..usage import count_training
 from .fused.norms import DEFAULT_EPS, unsupported_eps_reason
@@ -39,7 +46,7 @@ def unsupported_rms_norm_reason(input: Tensor, weight: Tensor | None) -> str:
     return ""
 
 
-@outside_own_mode
+@unless_compiled
 def _diffusers_forward(module: Any, hidden_states: Tensor) -> Any:
     weight = _weight_of(module)
     if not dispatch_call(module, unsupported_rms_norm_reason(hidden_states, weight)):

@@ -82,8 +82,10 @@ def _spatial_norm(norm: Any, f: Tensor, zq: Tensor, conv_cache: Any = None) -> A
         blocks = hidden[:, :, part]
         for axis in (4, 3, 2):
             blocks = blocks.unflatten(axis, (scale[:, :, part].shape[axis], -1))
-        operands = (channels_last(x)[:, :, part, None, :, None, :, None] for x in (shift, scale))
-        torch.addcmul(*operands, blocks, out=blocks)
+        addend, factor = (
+            channels_last(x)[:, :, part, None, :, None, :, None] for x in (shift, scale)
+        )
+        torch.addcmul(addend, factor, blocks, out=blocks)
     return hidden, caches
 
 

@@ -227,7 +227,9 @@ def convolve_to_pixels(kernel: KernelConvolution, video: Tensor, factors: Sequen
 
     def lines(tensor: Tensor, frame: int, row: int) -> Tensor:
         return (
-            tensor.unflatten(0, (channels, *factors))[:, frame, row].transpose(0, 1).flatten(0, 1)
+            torch.unflatten(tensor, 0, (channels, *factors))[:, frame, row]
+            .transpose(0, 1)
+            .flatten(0, 1)
         )
 
     for frame, row in itertools.product(range(frames), range(rows)):

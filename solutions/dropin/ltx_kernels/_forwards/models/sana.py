@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch._C import _is_any_autocast_enabled
 
 from ..._operators.activation import swiglu
+from ..._operators.linear_attention import HEAD_SIZE, linear_attention
 from ..deferred_norm import value_of
 from ..dispatch import guarded, guarded_by
 from ..layers.fused.attention import accepts_only_keywords, mask_of_heads, normalise, output_layers
@@ -15,6 +16,7 @@ from ..layers.fused.deferred import call_deferring, defer_layers, ends_in_linear
 from ..layers.fused.image_norms import is_our_silu
 from ..layers.fused.linears import Branch, queries_keys_values, resolve
 from ..layers.fused.memory_format import counts_as_channels_last
+from ..layers.fused.plain import unsupported_operands_reason
 from ..layers.fused.sdpa import scaled_dot_product
 from ..layers.fused.stream import (
     clip_if_fp16,
@@ -86,11 +88,20 @@ def _linear_attention(
 ) -> Branch:
     """With no softmax, the keys and values shrink to one small matrix for each head."""
     query, key, value = _heads(attn, hidden_states, encoder_hidden_states)
-    query, key = query.relu().float(), key.relu().float()
-    # A column of ones makes the same two products compute the denominator too.
-    sums = query @ (key.mT @ nn.functional.pad(value.float(), (0, 1), value=1.0))
-    attended = (sums[..., :-1] / (sums[..., -1:] + _EPS)).transpose(1, 2)
-    rounded = attended.to(hidden_states.dtype, memory_format=torch.contiguous_format)
+    if (
+        query.shape[-1] == HEAD_SIZE
+        and query.dtype == hidden_states.dtype != torch.float32
+        and query.shape[0] == key.shape[0]
+        and 0 not in (*query.shape, *key.shape)
+        and not (unsupported_operands_reason(query, key, value) or _is_any_autocast_enabled())
+    ):
+        rounded = linear_attention(*(x.transpose(1, 2) for x in (query, key, value)), _EPS)
+    else:
+        query, key = query.relu().float(), key.relu().float()
+        # A column of ones makes the same two products compute the denominator too.
+        sums = query @ (key.mT @ nn.functional.pad(value.float(), (0, 1), value=1.0))
+        attended = (sums[..., :-1] / (sums[..., -1:] + _EPS)).transpose(1, 2)
+        rounded = attended.to(hidden_states.dtype, memory_format=torch.contiguous_format)
     branch = defer_layers(output_layers(attn), rounded.flatten(2))
     return clip_if_fp16(resolve(branch)) if hidden_states.dtype == torch.float16 else branch
 

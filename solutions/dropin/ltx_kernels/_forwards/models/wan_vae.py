@@ -186,25 +186,26 @@ def _fused_block(block: Any, x: Tensor, skip: Tensor, cache: Any, index: Any) ->
         return None
     dispatch_call(block.conv1, "")
     dispatch_call(block.conv2, "")
+    (norm1, conv1), (norm2, conv2) = first, second
     result = empty_channels_last(skip, *skip.shape)
     for start in range(0, x.shape[2], step):
         part = slice(start, start + step)
-        hidden = first[0].run(x[:, :, part])
-        for place in (0, 1):
-            earlier, given = caches[place], hidden
-            if place == 0:
-                hidden = first[1].run(given, cache=earlier, norm=second[0])
-            else:
-                second[1].run(
-                    given, cache=earlier, residual=skip[:, :, part], out=result[:, :, part]
-                )
-            if cache is not None:
-                is_whole = given.shape[2] == _CACHED_FRAMES
-                caches[place] = given if is_whole else _frames_to_cache(given, earlier)
-                cache[index[0] + place] = caches[place]
+        normed = norm1.run(x[:, :, part])
+        hidden = conv1.run(normed, cache=caches[0], norm=norm2)
+        if cache is not None:
+            cache[index[0]] = caches[0] = _as_cache(normed, caches[0])
+        conv2.run(hidden, cache=caches[1], residual=skip[:, :, part], out=result[:, :, part])
+        if cache is not None:
+            cache[index[0] + 1] = caches[1] = _as_cache(hidden, caches[1])
     if cache is not None:
         index[0] += 2
     return result
+
+
+def _as_cache(video: Tensor, earlier: Tensor | None) -> Tensor:
+    """`_frames_to_cache` for a tensor that no other code has seen."""
+    is_whole = video.shape[2] == _CACHED_FRAMES or (video.shape[2] == 1 and earlier is None)
+    return video if is_whole else _frames_to_cache(video, earlier)
 
 
 @channels_last_inside(_unsupported_cache_reason, lambda block, x: like_convolution(block.conv2, x))

@@ -95,7 +95,7 @@ def groups_of(norm: Any) -> int:
 
 def fits_residual(layer: KernelConvolution, input: Tensor, skip: Tensor) -> bool:
     """Whether the kernel can add `skip` to the result that `layer` makes of `input`."""
-    size = layer.geometry.output_size(input, layer.weight)[5 - input.dim() :]
+    size = layer.geometry.output_size(input.shape, layer.weight.shape)[5 - input.dim() :]
     shape = (input.shape[0], layer.weight.shape[0], *size)
     return skip.shape == shape and not unsupported_operands_reason(input, skip)
 

@@ -1,10 +1,12 @@
 """Decides whether our kernel runs a convolution layer, and runs it there with what follows it."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from ...._operators.convolution import (
     MAX_NORM_CHANNELS,
@@ -18,10 +20,16 @@ from ...._operators.convolution import (
 )
 from ...._operators.library import unsupported_wgmma_reason
 from ... import thresholds
-from ...usage import CONVOLUTION, count
+from ...usage import CONVOLUTION, USAGE, count
 from .frames import NormAndSilu
 from .image_norms import takes_statistics
-from .plain import is_from_torch, is_static, only_runs_own_forward, unsupported_operands_reason
+from .plain import (
+    is_from_torch,
+    is_static,
+    only_runs_own_forward,
+    unsupported_operands_reason,
+    weight_and_bias,
+)
 
 _PATCH_PIXELS, _PATCH_WIDTHS, _TILE_CHANNELS = 256, (8, 16, 32), 96
 
@@ -52,32 +60,35 @@ class KernelConvolution(NamedTuple):
     geometry: Geometry
 
     @staticmethod
-    def of(conv: Any, padding: Padding | None = None, **changes: Any) -> "KernelConvolution":
-        """`padding` takes the place of the layer's own, and `changes` are to the Geometry."""
+    def of(conv: Any, padding: Padding | None = None, **options: Any) -> "KernelConvolution":
+        """`padding` takes the place of the layer's own, and `options` are those of a Geometry."""
         sides = conv.padding if padding is None else padding
-        geometry = make_geometry(conv.stride, sides, len(conv.stride))
-        changes = {"padding_mode": conv.padding_mode, **changes}
-        return KernelConvolution(conv, conv.weight, conv.bias, geometry._replace(**changes))
+        options.setdefault("padding_mode", conv.padding_mode)
+        geometry = make_geometry(conv.stride, sides, len(conv.stride), **options)
+        return KernelConvolution(conv, *weight_and_bias(conv), geometry)
 
     def unsupported_reason(self, input: Tensor) -> str:
         """Why the kernel should not run it, or "". `input` may have other channels than it will."""
-        conv, weight, geometry = self.module, self.weight, self.geometry
+        conv, weight = self.module, self.weight
         reason = unsupported_operands_reason(input, weight, self.bias)
         if reason := reason or unsupported_card_or_dtype_reason(input):
             return reason
-        if conv.groups != 1 or set(conv.dilation) != {1} or weight.dim() != input.dim():
+        if conv.groups != 1 or max(conv.dilation) != 1:
             return "it has groups or a dilation"
-        if all(size == 1 for size in weight.shape[2:]):
-            return "it is 1x1, which is a plain matrix product"
-        if reason := geometry.unsupported_reason(weight):
-            return f"for our convolution, {reason}"
-        if not all(map(is_static, input.shape)):
-            return "torch.compile has made its size dynamic"
-        frames, height, width = geometry.output_size(input, weight)
-        is_large = min(frames, height, width, input.numel()) > 0 and is_large_enough(
-            input.shape[0] * frames, height, width, weight.shape[0], geometry.upsample
-        )
-        return "" if is_large else thresholds.TOO_SMALL
+        shapes = self.geometry, input.shape, weight.shape
+        if is_dynamo_compiling():
+            is_known = all(map(is_static, input.shape))
+            return (
+                unsupported_shape_reason(*shapes)
+                if is_known
+                else "torch.compile has made its size dynamic"
+            )
+        # A video VAE has no plans, and asks this for each layer of each chunk of frames.
+        if (usage := conv.__dict__.get(USAGE)) is None:
+            return unsupported_shape_reason(*shapes)
+        if (known := usage.decisions.get(shapes)) is None:
+            usage.remember(shapes, known := unsupported_shape_reason(*shapes))
+        return str(known)
 
     def run(
         self,
@@ -101,7 +112,9 @@ class KernelConvolution(NamedTuple):
         """The result plus both addends; and its statistics, if they help so many `groups`."""
         channels = self.weight.shape[0]
         elements = (
-            input.shape[0] * channels * math.prod(self.geometry.output_size(input, self.weight))
+            input.shape[0]
+            * channels
+            * math.prod(self.geometry.output_size(input.shape, self.weight.shape))
         )
         is_wanted = (
             self._has_vectors()
@@ -138,13 +151,37 @@ def read_convolution(
     return None if layer.unsupported_reason(input) else layer
 
 
-def is_large_enough(images: int, height: int, width: int, channels: int, upsample: bool) -> bool:
-    """Whether an output of this size fills the SMs, and patches of the best shape."""
-    tiles = images * height * width / _PATCH_PIXELS * math.ceil(channels / _TILE_CHANNELS)
-    if upsample:
+def unsupported_shape_reason(
+    geometry: Geometry, input: Sequence[int], weight: Sequence[int]
+) -> str:
+    """Why the kernel does not take tensors of these shapes, or would lose to torch's; or ""."""
+    if len(weight) != len(input):
+        return "its input has no batch"
+    if math.prod(weight[2:]) == 1:
+        return "it is 1x1, which is a plain matrix product"
+    if reason := geometry.unsupported_reason(weight):
+        return f"for our convolution, {reason}"
+    # Without a halo our kernel gains only if cuDNN would need a padded copy of the input.
+    in_time, *in_space = geometry.padding
+    needs_copy = (
+        any(in_time) or geometry.padding_mode != "zeros" or any(x != y for x, y in in_space)
+    )
+    if geometry.stride[2] == 2 and not needs_copy:
+        return "cuDNN is faster at a stride of 2"
+
+    frames, height, width = geometry.output_size(input, weight)
+    if min(frames, height, width, *input) < 1:
+        return thresholds.TOO_SMALL
+    tiles = (
+        input[0] * frames * height * width / _PATCH_PIXELS * math.ceil(weight[0] / _TILE_CHANNELS)
+    )
+    if geometry.upsample:
         height, width = height // 2, width // 2
     patches = min(
         math.ceil(width / side) * math.ceil(height * side / _PATCH_PIXELS) for side in _PATCH_WIDTHS
     )
-    fill = height * width / (patches * _PATCH_PIXELS)
-    return tiles >= thresholds.MIN_CONVOLUTION_TILES and fill >= thresholds.MIN_PATCH_FILL
+    fewest = thresholds.MIN_CONVOLUTION_TILES * (
+        1.5 if weight[0] >= thresholds.WIDE_CONVOLUTION else 1
+    )
+    is_full = height * width >= thresholds.MIN_PATCH_FILL * patches * _PATCH_PIXELS
+    return "" if tiles >= fewest and is_full else thresholds.TOO_SMALL
