@@ -179,8 +179,21 @@ def test_stock_code_of_diffusers_compiles_to_one_graph(what, monkeypatch):
     assert report.fallbacks
     torch.compiler.reset()
     block.compile(fullgraph=True, backend="eager")
-    assert torch.equal(block(x), expected)
+    # A stock block's norms are lone ones, which a graph gets in their stock form.
+    assert relative_error(block(x), expected) <= (0 if what == "a processor" else 2**-8)
     assert report.flop_shares == ALL_OURS
+
+
+@pytest.mark.parametrize("layer", [nn.SiLU, nn.GELU])
+@pytest.mark.parametrize("size", [(1, 4), (4, 1), (1, 3, 4), (2, 1, 2), (2, 3, 1)], ids=str)
+def test_an_axis_of_length_1_does_not_change_the_memory_format_of_the_next_layer(layer, size):
+    convolution = (nn.Conv2d if len(size) == 2 else nn.Conv3d)(16, 8, 1)
+    model = randomised(nn.Sequential(layer(), convolution))
+    x = drawing(torch.float32)(2, *size, 16).movedim(-1, 1)
+    expected = model(x)
+    report = patch(model)
+    assert model(x).stride() == expected.stride()
+    assert report.kernel_calls == 1
 
 
 def test_lone_layers_that_cannot_win_give_the_stock_bits(monkeypatch):

@@ -27,16 +27,25 @@ def _unsupported_geglu_call_reason(_: Any, hidden_states: Tensor, *args: Any, **
     return "GEGLU was given extra arguments" if args or kwargs else ""
 
 
+def _with_strides_of(input: Tensor, output: Tensor) -> Tensor:
+    """torch tells a channels-last tensor by all its strides, even those of axes of length 1."""
+    axes = zip(input.shape, input.stride(), output.stride(), strict=True)
+    differing = {size for size, theirs, ours in axes if theirs != ours}
+    if differing == {1} and not input.is_contiguous():
+        return output.as_strided(input.shape, input.stride())
+    return output
+
+
 @unless_small
 @guarded_by(lambda module, input: _unsupported_in_place_reason(module))
 def _silu(_module: Any, input: Tensor) -> Tensor:
-    return silu(input)
+    return _with_strides_of(input, silu(input))
 
 
 @unless_small
 @guarded_by(lambda module, input: _unsupported_form_reason(module))
 def _gelu(module: Any, input: Tensor) -> Tensor:
-    return gelu(input, approximate=module.approximate == "tanh")
+    return _with_strides_of(input, gelu(input, approximate=module.approximate == "tanh"))
 
 
 @starts_with_linear

@@ -33,13 +33,16 @@ def channels_last(images: Tensor) -> Tensor:
 
 
 def contiguous(images: Tensor) -> Tensor:
-    """Returns `images.contiguous()`."""
+    """Returns `images.contiguous()`, with strides that torch cannot take for channels-last."""
     if (
         images.dim() in (4, 5)
         and is_channels_last(images)
         and not unsupported_operands_reason(images)
     ):
         return to_channels_first(images)
+    # A single pixel is contiguous in both formats. Its strides still choose the next layer's.
+    if images.dim() > 2 and images.stride(-1) != 1:
+        return images.contiguous().view(-1).view(images.shape)
     return images.contiguous()
 
 
