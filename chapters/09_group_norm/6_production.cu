@@ -477,6 +477,14 @@ cudaError_t launch_tiled(const Args& args, cudaStream_t stream) {
   const std::int64_t splits =
       std::min<std::int64_t>(splits_for(kLargeStatisticsVectors), max_splits(args));
 
+  // A convolution may have left the partial results, so that only path 3's last kernel remains.
+  if (args.statistics != nullptr) {
+    return launch_kernel(
+        apply_kernel<T, kVectors>,
+        {args, split_tiles(tiling, vectors, splits_for(kLargeApplyVectors)),
+         args.group_channels() / kStatisticsChannels, const_cast<float4*>(args.statistics)});
+  }
+
   // Path 1. Each thread adds states that one warp must merge, so it gets several vectors to reduce.
   const std::int64_t pixel_threads = ceil_div(vectors, kChannels > 1 ? kSingleMinVectors : 1);
   const Tiling single =

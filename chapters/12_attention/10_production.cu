@@ -594,6 +594,7 @@ cudaError_t launch_as(const Args& args, cudaStream_t stream) {
                       : launch_with<T, KernelTraits<128, Form::kCausal>>(args, stream);
   }
   if (size == 64) return launch_with<T, KernelTraits<64>>(args, stream);
+  if (size == 80) return launch_with<T, KernelTraits<80>>(args, stream);
   if (size == 96) return launch_with<T, KernelTraits<96>>(args, stream);
   if (size == 512) return launch_with<T, KernelTraits<512>>(args, stream);
   if (size == 256) return launch_with<T, KernelTraits<256>>(args, stream);

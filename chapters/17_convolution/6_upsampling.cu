@@ -30,7 +30,7 @@ constexpr int kFoldThreads = 256;
 __global__ void __launch_bounds__(kFoldThreads) fold_kernel(const Args args) {
   // TODO: The grid has at least a thread for each pair of an output and an input channel. Each
   // folded tap is the sum of the taps that read its pixel, added in fp32 and rounded once.
-  // About 16 lines.
+  // About 15 lines.
 }
 
 /// A block computes one phase of the outputs that a patch of the input becomes.

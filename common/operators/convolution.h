@@ -133,7 +133,8 @@ inline bool has_ready_weight(const Args& args) {
 inline std::int64_t weight_workspace_bytes(const Args& args) {
   if (has_ready_weight(args)) return 0;
   const auto padded = [](std::int64_t count, int unit) { return (count + unit - 1) / unit * 32; };
-  const std::int64_t taps = args.upsamples ? 16 * args.kernel.frames : args.kernel.pixels();
+  const std::int64_t taps =
+      args.upsamples ? std::int64_t{16} * args.kernel.frames : args.kernel.pixels();
   return padded(args.out_channels, has_vectors(args) ? 32 : kVideoVector) * taps *
          padded(args.in_channels, 32) * size_of(args.dtype);
 }

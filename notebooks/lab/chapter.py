@@ -34,6 +34,7 @@ FIXED_LADDERS = (
     "12_attention",
     "16_int8_attention, int8_attention",
     "16_int8_attention, choose_blocks",
+    "17_convolution, convolution",
 )
 
 # A notebook has no line on which progress could be redrawn.

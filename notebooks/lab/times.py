@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from workbook_cli.course import blocks, results
+from workbook_cli.course import results, tables
 from workbook_cli.course.manifest import Chapter, Step
 from workbook_cli.grading.grader import Event
 
 PEERS = {
-    impl: blocks.NAMES[impl].strip("`")
+    impl: tables.NAMES[impl].strip("`")
     for impl in ("copy", "eager", "compile", "cublas", "cublas_fp8", "cudnn", "liger")
 }
 

@@ -30,24 +30,23 @@ constexpr int kFoldThreads = 256;
 __global__ void __launch_bounds__(kFoldThreads) fold_kernel(const Args args) {
   // EXERCISE: The grid has at least a thread for each pair of an output and an input channel. Each
   // EXERCISE: folded tap is the sum of the taps that read its pixel, added in fp32 and rounded once.
-  const std::int64_t out = global_thread_index() / args.in_channels;
-  const std::int64_t in = global_thread_index() % args.in_channels;
+  const std::int64_t channels = args.in_channels;
+  const std::int64_t out = global_thread_index() / channels;
+  const std::int64_t in = global_thread_index() % channels;
   if (out >= args.out_channels) return;
-  const Bf16* const taps =
-      static_cast<const Bf16*>(args.weight.data) + out * 9 * args.in_channels + in;
-  Bf16* const folded =
-      static_cast<Bf16*>(args.workspace) + out * kFoldedTaps * args.in_channels + in;
+  const Bf16* const taps = static_cast<const Bf16*>(args.weight.data) + out * 9 * channels + in;
+  Bf16* const folded = static_cast<Bf16*>(args.workspace) + out * kFoldedTaps * channels + in;
 #pragma unroll
   for (int phase = 0; phase < kPhases; ++phase) {
     float sums[kSide][kSide] = {};
 #pragma unroll
     for (int tap = 0; tap < 9; ++tap) {
       // An even output has its taps 1 and 2 on one pixel, and an odd one its taps 0 and 1.
-      sums[tap / 3 > phase / 2][tap % 3 > phase % 2] += to_float(taps[tap * args.in_channels]);
+      sums[tap / 3 > phase / 2][tap % 3 > phase % 2] += to_float(taps[tap * channels]);
     }
 #pragma unroll
     for (int i = 0; i < kSide * kSide; ++i) {
-      folded[(phase * kSide * kSide + i) * args.in_channels] = from_float<Bf16>(sums[i / 2][i % 2]);
+      folded[(phase * kSide * kSide + i) * channels] = from_float<Bf16>(sums[i / 2][i % 2]);
     }
   }
   // END EXERCISE

@@ -16,8 +16,9 @@ import ltx_kernels
 from benchmarks.catalogue import name_of
 from benchmarks.device import DRY_RUN, shrunk
 from benchmarks.steps import ladder
-from benchmarks.timing import bf16_normal, time_with_errors
+from benchmarks.timing import bf16_normal, time_kernels, time_with_errors
 from ltx_kernels._forwards.layers.fused.kernel_convolution import unsupported_shape_reason
+from ltx_kernels._operators.adaln import biased_residual
 from ltx_kernels._operators.convolution import Operands, convolution, im2col, make_geometry
 from ltx_kernels.verify.reference import relative_error
 
@@ -78,7 +79,7 @@ LESSON, LESSON_UPSAMPLED = (
     Layer((1, 256, 256), 256, 256),
     Layer((1, 128, 128), 256, 256, "upsampled"),
 )
-FUSED_STEP, UPSAMPLING_STEP = "step:5_fused_epilogue", "step:6_upsampling"
+HALO_STEP, FUSED_STEP, UPSAMPLING_STEP = "step:4_halo", "step:5_fused_epilogue", "step:6_upsampling"
 
 
 def channels_last(first, channels, *sides):
@@ -217,6 +218,24 @@ def unfolded(input, weight, bias, _padded):
     return ltx_kernels.linear(im2col(input, 1, 1), weight.flatten(1), bias).movedim(-1, 1)
 
 
+def measure_im2col():
+    """Step 2 alone, which memory limits."""
+
+    def eager(input):
+        columns = F.unfold(input, 3, padding=1).mT
+        return columns.unflatten(1, input.shape[2:])
+
+    def ours(input):
+        return im2col(input, 1, 1)
+
+    yield from time_kernels(
+        f"{name_of((*LESSON.size, LESSON.inner))} im2col alone",
+        lambda: make_layer(LESSON)[:1],
+        eager,
+        {"ours": ours, "step:2_im2col": ours},
+    )
+
+
 def measure_resnet_half(steps):
     """A convolution, its residual, and the GroupNorm after them."""
     groups = 8 if DRY_RUN else 32
@@ -237,18 +256,22 @@ def measure_resnet_half(steps):
 
         return call
 
-    def unfused(input, weight, bias, padded, residual):
-        output = steps["step:4_halo"](input, weight, bias, padded).add_(residual)
-        return output, ltx_kernels.group_norm(output, groups, silu=True)
+    def halo_step(input, weight, bias, padded, residual):
+        return steps[HALO_STEP](input, weight, bias, padded).add_(residual), None
+
+    def cudnn(input, weight, bias, _padded, residual):
+        rows = (x.movedim(1, -1) for x in (residual, F.conv2d(input, weight, None, 1, 1)))
+        return biased_residual(*rows, bias).movedim(-1, 1), None
 
     def reference(*inputs):
         return in_fp32(LESSON)(*inputs[:-1]) + inputs[-1][:, -CHECKED_CHANNELS:]
 
-    others = {FUSED_STEP: then_norm(steps[FUSED_STEP]), "unfused": unfused} if steps else {}
+    convolutions = {HALO_STEP: halo_step, FUSED_STEP: steps[FUSED_STEP]} if steps else {}
+    convolutions |= {"ours": fused, "cudnn unfused": cudnn}
     yield from time_with_errors(
         f"{name_of_layer(LESSON)} with a residual and GroupNorm",
         make_inputs,
-        others | {"ours": then_norm(fused)},
+        {name: then_norm(convolve) for name, convolve in convolutions.items()},
         errors_from(reference),
         flops_of(LESSON),
     )
@@ -274,6 +297,7 @@ def measure(build):
         name: step for name, step in steps.items() if name not in (FUSED_STEP, UPSAMPLING_STEP)
     }
     yield from measure_layer(name_of_layer(LESSON), LESSON, plain | {"step:2_im2col": unfolded})
+    yield from measure_im2col()
     yield from measure_resnet_half(steps)
     upsampling = {name: step for name, step in steps.items() if name == UPSAMPLING_STEP}
     yield from measure_layer(name_of_layer(LESSON_UPSAMPLED), LESSON_UPSAMPLED, upsampling)

@@ -8,7 +8,7 @@ import pytest
 from workbook_cli import WorkbookError, main
 from workbook_cli.building import gpu
 from workbook_cli.commands import bench
-from workbook_cli.course import blocks, manifest, results
+from workbook_cli.course import blocks, manifest, model_tables, results
 from workbook_cli.grading import grade_tables
 from workbook_cli.grading.grader import Grade
 
@@ -99,18 +99,23 @@ def test_the_tables_of_models(monkeypatch):
         row("bare", "ours", 100, 0.01),
     ]
     monkeypatch.setattr(results, "load", lambda: rows)
-    assert blocks.model_speed().splitlines()[2:] == [
+    assert model_tables.model_speed().splitlines()[2:] == [
         "| `sdxl` UNet | 90 | 75 | 60 | 1.50x | 1.25x |",
         "| `sdxl graphs` UNet | 90 | 36 | 30 | 3.00x | 1.20x |",
         "| `bare` | 200 |  | 100 | 2.00x |  |",
     ]
-    assert blocks.model_accuracy().splitlines()[2:] == [
+    assert model_tables.model_accuracy().splitlines()[2:] == [
         "| `sdxl` UNet | 0.02000 | 0.01000 | 0.50 | 4.00 | 2.00 | 0.25 |",
         "| `sdxl graphs` UNet | 0.02000 | 0.01000 | 0.50 | 4.00 | 3.00 |  |",
         "| `bare` | 0.01000 | 0.01000 | 1.00 |  |  |  |",
     ]
-    assert "sdxl" not in blocks.model_speed("bare")
-    assert blocks.model_accuracy("flux") == blocks.NOT_MEASURED
+    rows += [row("bare", "fp8+compile", 75, 0.04, ready_seconds=31.26), row("bare", "int8", 60, 0)]
+    assert model_tables.headline("sdxl", "bare").splitlines()[2:] == [
+        "| `sdxl` UNet | 90 | 75 | 60 | 1.25x |  |  |  |",
+        "| `bare` | 200 |  | 100 |  | 75 (31.3 s) | 60 | 1.25x |",
+    ]
+    assert "sdxl" not in model_tables.model_speed("bare")
+    assert model_tables.model_accuracy("flux") == blocks.NOT_MEASURED
 
 
 def test_the_tables_of_matrix_products(monkeypatch):
@@ -157,7 +162,7 @@ def test_the_tables_of_attention(monkeypatch):
         "| few | 0.00600 | 0.00400 | 1.50 |",
     ]
     assert blocks.errors("attention", "cudnn", "wide") == blocks.NOT_MEASURED
-    assert blocks.model_accuracy() == blocks.NOT_MEASURED
+    assert model_tables.model_accuracy() == blocks.NOT_MEASURED
 
 
 def test_steps_are_compared_on_the_first_case_that_has_them_all():

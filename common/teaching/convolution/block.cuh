@@ -93,7 +93,7 @@ struct Place {
 /// As many stages of type @p Stage as fit, and their barriers.
 template <typename Stage>
 struct SharedStorage {
-  static constexpr int kStages = 212 * 1024 / sizeof(Stage);  ///< How many.
+  static constexpr int kStages = 212 * 1024 / int{sizeof(Stage)};  ///< How many.
 
   Stage stages[kStages];       ///< Each is aligned for the swizzle.
   Pipeline<kStages> pipeline;  ///< Their barriers.

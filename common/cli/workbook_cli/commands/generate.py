@@ -1,7 +1,7 @@
 """`generate`: rewrites everything that is derived, so that nothing can drift from its source.
 
 Exercises are cut from the solutions. In Markdown, the text between `<!-- generated: KIND ... -->`
-and `<!-- end -->` is made by the function of that name in blocks.py.
+and `<!-- end -->` is made by the function that KINDS in blocks.py has under that name.
 """
 
 import re

@@ -5,42 +5,18 @@ import itertools
 import re
 import statistics
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from workbook_cli import WorkbookError
 from workbook_cli.base.display import figure
 from workbook_cli.base.paths import RESULTS, ROOT
-from workbook_cli.course import manifest, results, skeleton, supported_models
+from workbook_cli.course import manifest, model_tables, results, skeleton, supported_models
+from workbook_cli.course.tables import NAMES, NOT_MEASURED, markdown, origin
 
-NAMES = {
-    "ours": "ours",
-    "fp8": "ours in FP8",
-    "bf16": "ours in bf16",
-    "dense int8": "dense, in 8 bits",
-    "dense": "dense, in bf16",
-    "copy": "a plain copy",
-    "eager": "PyTorch",
-    "compile": "`torch.compile`",
-    "compile tuned": "`torch.compile`, whole and tuned",
-    "fp8+compile": "torchao's FP8, compiled",
-    "cublas": "cuBLAS",
-    "cublaslt": "cuBLASLt",
-    "cublas_fp8": "cuBLAS's FP8",
-    "cudnn": "cuDNN",
-    "flash": "FlashAttention 2",
-    "efficient": "PyTorch's memory-efficient kernel",
-    "unfused": "cuBLAS, then our kernel",
-    "liger": "Liger",
-    "torchvision": "torchvision",
-    "triton": "Triton",
-    "cute": "CuTe",
-    "diffusers": "diffusers' module",
-}
 BAR_LENGTH = 20
 LARGE_BYTES = 50 * 10**6  # Below this, starting a kernel is much of its time.
 COPY_MEGABYTES = (2, 10, 30, 100, 300, 10_000)  # A smaller copy may stay in the L2 cache.
-NOT_MEASURED = "Not measured yet: run `./workbook bench` on an H100."
 
 
 def quote(path: str, first: str, last: str) -> str:
@@ -75,7 +51,7 @@ def levels(chapter: str, number: str) -> str:
         speed = f"{level.min_copy_share:.0%} of a copy's speed" if level.min_copy_share else ""
         speed = f"{level.min_tflops:g} TFLOP/s" if level.min_tflops else speed
         table.append((level.name.capitalize(), counts, speed or "The same counts"))
-    return _table(("Level", "On the simulator", "On an H100"), table)
+    return markdown(("Level", "On the simulator", "On an H100"), table)
 
 
 def measure(chapter: str, *numbers: str) -> str:
@@ -94,10 +70,10 @@ def measure_on(pattern: str, chapter: str, *numbers: str) -> str:
     if not times:
         return NOT_MEASURED
     named = {f"step {step.number}: {step.title}": times[results.impl_of(step)] for step in steps}
-    peers = ("bf16", "eager", "compile", "cublas", "cublas_fp8", "cudnn", "copy")
+    peers = ("bf16", "eager", "compile", "cublas", "cublas_fp8", "cudnn", "cudnn unfused", "copy")
     named |= {NAMES[impl]: times[impl] for impl in peers if impl in times}
     flops = results.flops_of(rows, case)
-    limits = ("cublas", "cublas_fp8", "cudnn", "eager") if flops else ("copy",)
+    limits = ("cublas", "cublas_fp8", "cudnn", "cudnn unfused", "eager") if flops else ("copy",)
     limit = next(x for x in limits if x in times)
     # A step may beat the peer many times over, and its bar must still fit the page.
     full_bar = BAR_LENGTH * min(1, 2 * min(named.values()) / times[limit])
@@ -109,7 +85,7 @@ def measure_on(pattern: str, chapter: str, *numbers: str) -> str:
         table.append((name, figure(time), *rate, f"{bar} {figure(100 * share)}%".strip()))
     speed = (">TFLOP/s", f"Speed against {NAMES[limit]}") if flops else ("Speed against the copy",)
     group = manifest.find_chapter(chapter).group
-    return f"{_table((case, '>µs', *speed), table)}\n\n{provenance(group)}"
+    return f"{markdown((case, '>µs', *speed), table)}\n\n{provenance(group)}"
 
 
 def against(group: str, peer: str, pattern: str = "") -> str:
@@ -128,7 +104,14 @@ def against(group: str, peer: str, pattern: str = "") -> str:
         table.append((case, *map(figure, cells), f"{ratio:.3f}x"))
     table.append(("Geometric mean", "", "", f"{statistics.geometric_mean(ratios):.3f}x"))
     unit = "TFLOP/s" if in_flops else "Time in µs"
-    return _table((unit, ">ours", f">{NAMES[peer]}", ">Our speed"), table)
+    return markdown((unit, ">ours", f">{NAMES[peer]}", ">Our speed"), table)
+
+
+def left_to_cudnn() -> str:
+    """The recorded convolutions on which `patch` does not run our kernel."""
+    cases = dict.fromkeys(x["case"] for x in results.load() if x.get("patch_uses") is False)
+    listed = "\n".join(f"- {case}" for case in cases)
+    return f"`patch` does not use our kernel on these:\n\n{listed}" if cases else NOT_MEASURED
 
 
 def errors(group: str, peer: str, pattern: str = "") -> str:
@@ -143,7 +126,7 @@ def errors(group: str, peer: str, pattern: str = "") -> str:
         if peer in x
     ]
     headers = ("Relative error", ">ours", f">{NAMES[peer]}", ">Ratio")
-    return _table(headers, table) if table else NOT_MEASURED
+    return markdown(headers, table) if table else NOT_MEASURED
 
 
 def summary() -> str:
@@ -161,7 +144,7 @@ def summary() -> str:
         table.append((chapter.title, str(len(measured)), *large, f"{ratio:.2f}x", worst))
     headers = ("Chapter", ">Cases", ">Mean share of the copy", ">Lowest share")
     headers_of_worst = (">Worst time against the best peer", "In the case")
-    return _table((*headers, *headers_of_worst), table) if table else NOT_MEASURED
+    return markdown((*headers, *headers_of_worst), table) if table else NOT_MEASURED
 
 
 def copy_rates() -> str:
@@ -176,7 +159,7 @@ def copy_rates() -> str:
                 (f"{low:,} to {high:,}", str(len(rates)), figure(statistics.median(rates)))
             )
     headers = ("Megabytes read and written", ">Cases", ">A copy's median GB/s")
-    return _table(headers, table) if table else NOT_MEASURED
+    return markdown(headers, table) if table else NOT_MEASURED
 
 
 def flop_rates(*groups_and_peers: str) -> str:
@@ -192,7 +175,7 @@ def flop_rates(*groups_and_peers: str) -> str:
                 table.append(
                     (name, str(len(rates)), *map(figure, (statistics.median(rates), max(rates))))
                 )
-    return _table(("TFLOP/s", ">Cases", ">Median", ">Best"), table) if table else NOT_MEASURED
+    return markdown(("TFLOP/s", ">Cases", ">Median", ">Best"), table) if table else NOT_MEASURED
 
 
 def cases(group: str, pattern: str = "") -> str:
@@ -215,94 +198,17 @@ def _cases(rows: Iterable[results.Row], group: str) -> str:
         (case, *(figure(times[impl]) if impl in times else "" for impl in impls))
         for case, times in measured.items()
     ]
-    return _table(("Time in µs", *(f">{NAMES[impl]}" for impl in impls)), table)
-
-
-def model_speed(*names: str) -> str:
-    """The times of some models (all, if none is named), and our speed-ups."""
-    table = []
-    for label, rows in _models(names, results.load()).items():
-        times = {impl: row["time_us"] for impl, row in rows.items()}
-        # Where there are two compiled forms, the faster is the one to beat.
-        compiled = min((times[impl] for impl in times if impl.startswith("compile")), default=None)
-        peers = (times["eager"], compiled)
-        milliseconds = (figure(time / 1e3) if time else "" for time in (*peers, times["ours"]))
-        speed_ups = (f"{time / times['ours']:.2f}x" if time else "" for time in peers)
-        table.append((label, *milliseconds, *speed_ups))
-    headers = (">PyTorch, ms", ">`torch.compile`, ms", ">Ours, ms")
-    headers_of_ratios = (">Against PyTorch", ">Against `torch.compile`")
-    return _table(("Model", *headers, *headers_of_ratios), table) if table else NOT_MEASURED
-
-
-def model_accuracy(*names: str) -> str:
-    """Their errors against the stock model in fp32, their peak memory, and the time to patch."""
-    table = []
-    for label, rows in _models(names, results.load()).items():
-        eager, ours = rows["eager"], rows["ours"]
-        errors = (f"{row['relative_error']:.5f}" for row in (eager, ours))
-        ratio = f"{ours['relative_error'] / eager['relative_error']:.2f}"
-        peaks = (
-            f"{x['peak_bytes'] / 2**30:.2f}" if "peak_bytes" in x else "" for x in (eager, ours)
-        )
-        patching = f"{ours['patch_seconds']:.2f}" if "patch_seconds" in ours else ""
-        table.append((label, *errors, ratio, *peaks, patching))
-    headers = (">PyTorch's error", ">Ours", ">Ratio", ">PyTorch's peak, GiB", ">Ours, GiB")
-    return _table(("Model", *headers, ">`patch`, s"), table) if table else NOT_MEASURED
-
-
-def model_choices(ours: str, peer: str) -> str:
-    """The models that were recorded with an opt-in choice, such as `int8`, beside one peer.
-
-    They come from the first card that has any, which is named below the table.
-    """
-    for path in RESULTS.values():
-        models = _models((), results.read(path))
-        if chosen := {label: x for label, x in models.items() if ours in x and peer in x}:
-            break
-    else:
-        return NOT_MEASURED
-    table = []
-    for label, rows in chosen.items():
-        both = (rows[peer], rows[ours])
-        times = (figure(row["time_us"] / 1e3) for row in both)
-        ratio = f"{rows[peer]['time_us'] / rows[ours]['time_us']:.2f}x"
-        errors = (f"{row['relative_error']:.1%}" for row in both)
-        peaks = (f"{row['peak_bytes'] / 2**30:.1f}" for row in both)
-        table.append((label, *times, ratio, *errors, *peaks))
-    headers = (f">{NAMES[peer]}, ms", ">Ours, ms", ">Our speed", ">Its error", ">Ours")
-    headers_of_peaks = (">Its peak, GiB", ">Ours, GiB")
-    return f"{_table(('Model', *headers, *headers_of_peaks), table)}\n\n{_origin(rows[ours])}"
-
-
-def _models(
-    names: Sequence[str], recorded: Iterable[results.Row]
-) -> dict[str, dict[str, results.Row]]:
-    """The rows of each recorded model by implementation, under the model's label."""
-    return {
-        f"`{case}` {rows['ours'].get('description', '')}".strip(): rows
-        for case, rows in results.by_model(recorded).items()
-        if not names or case in names
-    }
+    return markdown(("Time in µs", *(f">{NAMES[impl]}" for impl in impls)), table)
 
 
 def provenance(group: str) -> str:
     """The card and software that a group was measured with."""
     row = next((row for row in results.load() if row["group"] == group), None)
-    return NOT_MEASURED if row is None else _origin(row)
-
-
-def _origin(row: results.Row) -> str:
-    return f"<sub>Recorded on one {row['device']}: {row['versions']}.</sub>"
+    return NOT_MEASURED if row is None else origin(row)
 
 
 def _code(text: str, suffix: str) -> str:
     return f"```{manifest.LANGUAGES.get(suffix, 'cuda')}\n{textwrap.dedent(text).rstrip()}\n```"
-
-
-def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    rule = ["---:" if header.startswith(">") else "---" for header in headers]
-    lines = [[header.removeprefix(">") for header in headers], rule, *rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 KINDS: dict[str, Callable[..., str]] = {
@@ -312,15 +218,17 @@ KINDS: dict[str, Callable[..., str]] = {
     "measure": measure,
     "measure_on": measure_on,
     "against": against,
+    "left_to_cudnn": left_to_cudnn,
     "errors": errors,
     "summary": summary,
     "copy_rates": copy_rates,
     "flop_rates": flop_rates,
     "cases": cases,
     "all_cases": all_cases,
-    "model_speed": model_speed,
-    "model_accuracy": model_accuracy,
-    "model_choices": model_choices,
+    "headline": model_tables.headline,
+    "model_speed": model_tables.model_speed,
+    "model_accuracy": model_tables.model_accuracy,
+    "model_choices": model_tables.model_choices,
     "provenance": provenance,
     "supported_models": supported_models.describe,
 }

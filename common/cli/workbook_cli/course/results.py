@@ -23,6 +23,9 @@ class _Optional(TypedDict, total=False):
     peak_bytes: int  # Of a model's forward pass, its weights included.
     description: str  # These two are in a patched model's row.
     patch_seconds: float
+    ready_seconds: float  # From the stock model to the end of this implementation's first pass.
+    model: str  # Whose layer a convolution is,
+    patch_uses: bool  # and whether `patch` runs our kernel on it.
     bytes: int  # In a copy's row: how many it reads and writes together.
     flops: int  # In the rows of a case that arithmetic limits, which has no copy.
     sweep: bool  # The case is one of many shapes, which only the full tables show.

@@ -6,6 +6,7 @@ from typing import Any
 
 from workbook_cli import WorkbookError
 from workbook_cli.base.paths import ROOT
+from workbook_cli.course.tables import markdown
 
 RECORD = ROOT / "docs/results/models.json"
 #: Those of diffusers' folders of models that have a table of their own.
@@ -26,14 +27,14 @@ def describe(part: str) -> str:
             f"and {tiers['none']} run none of our kernels."
         )
     if part == "untested":
-        rows = [f"| `{x}` | {classes[x]['untested']} |" for x in classes if x not in tested]
-        return "\n".join(["| Class | Is not tested because |", "| --- | --- |", *rows])
+        reasons = [(f"`{x}`", classes[x]["untested"]) for x in classes if x not in tested]
+        return markdown(("Class", "Is not tested because"), reasons)
     if part not in (*FOLDERS, "others"):
         raise WorkbookError(f"the table of supported models has no part {part!r}.")
-    lines = ["| Class | Tier | Linear | Attention | Convolution |", "| --- | --- |" + " ---: |" * 3]
+    rows = []
     for name, entry in tested.items():
         if part == (entry["folder"] if entry["folder"] in FOLDERS else "others"):
             percent = entry["percent"]
             shares = (f"{percent[x]}%" if x in percent else "" for x in KINDS_OF_FLOPS)
-            lines.append(f"| `{name}` | {entry['tier']} | {' | '.join(shares)} |")
-    return "\n".join(lines)
+            rows.append((f"`{name}`", entry["tier"], *shares))
+    return markdown(("Class", "Tier", ">Linear", ">Attention", ">Convolution"), rows)

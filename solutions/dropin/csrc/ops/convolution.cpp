@@ -200,7 +200,7 @@ void convolution_out(Tensor input_tensor, Tensor weight_tensor, OptionalTensor b
   if (args.is_empty()) return;
 
   align_pixels(input);
-  if (args.cache_frames > 0) align_pixels(*cache);
+  if (cache && args.cache_frames > 0) align_pixels(*cache);
   if (residual) align_pixels(*residual);
   args.input = view_of<ConstVideo>(input);
   if (args.cache_frames > 0) args.cache = view_of<ConstVideo>(cache);
