@@ -35,6 +35,8 @@ def pytest_sessionfinish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not target.ON_GPU:
         pytest.skip("needs an H100, and this run uses the simulator")
+    if item.get_closest_marker("slow") and not target.IS_WHOLE:
+        pytest.skip("it is slow on the simulator, which runs it with WORKBOOK_WHOLE_MODELS=1")
     if item.get_closest_marker("wgmma"):
         from ltx_kernels._operators.library import unsupported_wgmma_reason
 

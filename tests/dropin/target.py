@@ -39,5 +39,7 @@ def _find_package_root(name):
 
 NAME = _choose_device()
 ON_GPU = NAME == "gpu"
+#: The simulator takes only a sample of the slower tests, so that CI ends in time.
+IS_WHOLE = ON_GPU or os.environ.get("WORKBOOK_WHOLE_MODELS") == "1"
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
 PACKAGE_ROOT = _find_package_root(NAME)

@@ -20,10 +20,9 @@ from ltx_kernels import patch
 from ltx_kernels._forwards.mirroring import SUPPORTED_DIFFUSERS
 from ltx_kernels._forwards.thresholds import TOO_SMALL
 from ltx_kernels.verify.comparison import ALLOWED_ERROR_RATIO, MAX_CONCLUSIVE_ERROR
-from target import ON_GPU
+from target import IS_WHOLE
 
 IS_RECORDING = os.environ.get("WORKBOOK_RECORD_MODELS") == "1"
-IS_WHOLE = ON_GPU or IS_RECORDING or os.environ.get("WORKBOOK_WHOLE_MODELS") == "1"
 RECORD = record.load()
 NAMES = class_names()
 STALE = "docs/results/models.json is out of date: see 'Supported models' in docs/authoring.md"
@@ -37,7 +36,8 @@ def release(version):
 
 def is_chosen(name):
     """By a hash, so that a new class displaces no other. One that has no record is always run."""
-    return IS_WHOLE or name not in RECORD["classes"] or zlib.crc32(name.encode()) % 15 == 0
+    is_wanted = IS_WHOLE or IS_RECORDING or name not in RECORD["classes"]
+    return is_wanted or zlib.crc32(name.encode()) % 15 == 0
 
 
 @pytest.fixture(scope="module")

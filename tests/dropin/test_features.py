@@ -6,7 +6,6 @@ In fp32 the two agree closely, so any difference shows. But our GEMM and our att
 
 import contextlib
 import functools
-import os
 import re
 import zlib
 
@@ -29,7 +28,7 @@ from launches import launched_kernels
 from ltx_kernels import patch, unpatch
 from ltx_kernels._forwards import thresholds
 from ltx_kernels._operators.library import unsupported_wgmma_reason
-from target import DEVICE, ON_GPU
+from target import DEVICE, IS_WHOLE, ON_GPU
 
 BF16 = torch.bfloat16
 TILED_GEMM = re.compile(r"workbook::gemm::.*tiled_kernel")
@@ -42,7 +41,7 @@ both_orders = pytest.mark.parametrize("patch_first", [True, False], ids=["patch 
 def _one_order_on_the_simulator(request):
     """There, a hash gives each family one of the two orders of a test, so that CI ends in time."""
     given = dict(getattr(getattr(request.node, "callspec", None), "params", {}))
-    if ON_GPU or os.environ.get("WORKBOOK_WHOLE_MODELS") == "1" or "name" not in given:
+    if IS_WHOLE or "name" not in given:
         return
     words = [request.node.originalname, *(x for x in given.values() if isinstance(x, str))]
     if given.get("patch_first") == (zlib.crc32(" ".join(words).encode()) % 2 == 0):

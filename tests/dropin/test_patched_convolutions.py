@@ -54,6 +54,23 @@ MODELS = {
 }
 
 
+def _in_tiles_and_slices(name, shape, *sizes):
+    def prepare(model):
+        model.enable_tiling(*sizes)
+        model.enable_slicing()
+
+    family = MODELS[name].variant(lambda draw: {"sample": draw(2, 3, *shape)})
+    return dataclasses.replace(family, prepare=prepare)
+
+
+TILED = {
+    "ltx2 vae tiled": _in_tiles_and_slices("ltx2 vae", (3, 8, 24), 16, 16, 16, 8, 8, 8),
+    "hunyuan vae tiled": _in_tiles_and_slices("hunyuan vae", (5, 8, 24), 16, 16, 16, 8, 8, 12),
+    "cogvideox vae tiled": _in_tiles_and_slices("cogvideox vae", (9, 8, 24), 16, 16, 0.5, 0.5),
+    "sana vae tiled": _in_tiles_and_slices("sana vae", (8, 24), 16, 16, 8, 8),
+}
+
+
 @pytest.fixture(autouse=True)
 def _convolutions_at_any_size(monkeypatch):
     for name in ("CONVOLUTION_TILES", "PATCH_FILL", "STATISTICS_ELEMENTS", "LONE_CONVOLVED"):
@@ -68,10 +85,12 @@ def operators_of(module, *args, **kwargs):
     )
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [*MODELS, *(pytest.param(x, marks=pytest.mark.slow) for x in TILED)]
+)
 def test_a_model_is_as_accurate_as_stock_and_its_result_lies_as_stock(name):
     # One tiny input is too noisy for the accuracy rule. A GPU has the time for more.
-    family = dataclasses.replace(MODELS[name], draws=16 if ON_GPU else 1)
+    family = dataclasses.replace((MODELS | TILED)[name], draws=16 if ON_GPU else 1)
     reference = family.run_every_draw(family.build())
     model = family.build(torch.float16)
     stock = family.run_every_draw(model, torch.float16)

@@ -11,12 +11,12 @@ import torch
 from accuracy import relative_error
 from ltx_kernels import quantize
 from target import DEVICE, ON_GPU
-from test_trained_models import IS_WHOLE, ConvolvingInFp32, download, draw_picture
+from test_trained_models import ConvolvingInFp32, download, draw_picture
 
 pytestmark = [
     pytest.mark.trained,
     pytest.mark.wgmma,
-    pytest.mark.skipif(not IS_WHOLE, reason="it is slow, and needs WORKBOOK_WHOLE_MODELS=1"),
+    pytest.mark.slow,
 ]
 
 

@@ -14,11 +14,11 @@ from accuracy import relative_error
 from benchmarks.heads import dropped_mass, for_each_score, like_video
 from ltx_kernels import attention, choose_blocks
 from reference import random
-from target import DEVICE
+from target import DEVICE, IS_WHOLE
 from test_attention import HALVES, assert_as_exact, attention64, operands
 from test_int8_attention import MAX_ERROR, assert_close
 from test_properties import draw_view, seeded
-from test_trained_models import IS_WHOLE, download
+from test_trained_models import download
 
 pytestmark = pytest.mark.wgmma
 

@@ -5,7 +5,6 @@ The accuracy rule: against the stock fp32 model, ours is off by at most 1.1 time
 
 import contextlib
 import copy
-import os
 import statistics
 
 import diffusers
@@ -18,11 +17,10 @@ from torch.utils._pytree import tree_map_only
 
 from accuracy import relative_error
 from ltx_kernels import patch, quantize
-from target import DEVICE, ON_GPU
+from target import DEVICE, IS_WHOLE, ON_GPU
 
 pytestmark = pytest.mark.trained
 #: The simulator takes a minute to quantise and run the two transformers, so CI keeps one block.
-IS_WHOLE = ON_GPU or os.environ.get("WORKBOOK_WHOLE_MODELS") == "1"
 
 
 def download(name):
