@@ -4,9 +4,10 @@ import importlib
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..._operators.attention import attention
+from ..._operators.attention import attention, merge_attention
 from ..._operators.autograd import NEEDS_GRADIENT
 from ..dispatch import is_training
 from ..interception import own_mode, unsupported_context_reason
@@ -66,9 +67,29 @@ def _backend(
         return dispatch._native_cudnn_attention(*arguments, _parallel_config)
     if parallel is None:
         return _attend_with_lse(None, *arguments)
+    if parallel.ulysses_degree == 1 < parallel.ring_degree and not parallel.ring_anything:
+        output, lse = _attend_in_ring(query, key, value, scale, parallel)
+        return (output, lse.transpose(1, 2)) if return_lse else output
     return dispatch._templated_context_parallel_attention(
         *arguments, forward_op=_attend_with_lse, backward_op=None, _parallel_config=_parallel_config
     )
+
+
+def _attend_in_ring(
+    query: Tensor, key: Tensor, value: Tensor, scale: float | None, parallel: Any
+) -> tuple[Tensor, Tensor]:
+    """diffusers' ring, with one kernel for each merge in place of its five passes in fp32."""
+    collectives = importlib.import_module("torch.distributed._functional_collectives")
+    group = parallel._ring_mesh.get_group()
+    gathering = collectives.all_gather_tensor(torch.stack([key, value])[None], 0, group)
+    output, lse = _attend(query, key, value, scale)  # While the others' keys arrive.
+    gathered = collectives.wait_tensor(gathering)
+    # With several merges, only the last may round.
+    output = output.float() if parallel.ring_degree > 2 else output
+    for rank, part in enumerate(gathered):
+        if rank != parallel._ring_local_rank:
+            output, lse = merge_attention(output, lse, *_attend(query, part[0], part[1], scale))
+    return output.to(query.dtype), lse
 
 
 def _attend_with_lse(
@@ -83,13 +104,21 @@ def _attend_with_lse(
     *_args: Any,
     **_kwargs: Any,
 ) -> tuple[Tensor, Tensor]:
-    """One rank's queries with one part of the keys. The log-sum-exp is `[B, S, H]`."""
+    """`_attend` as diffusers calls it. Its log-sum-exp is `[B, S, H]`."""
+    output, lse = _attend(query, key, value, scale)
+    return output, lse.transpose(1, 2)
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    """One rank's queries with one part of the keys."""
     _count("", query, key, value)
     options = {}
     if isinstance(mode := own_mode(), SdpaMode) and mode.choice is not None:
         options = mode.choice.options(mode.owner, query, key, None, scale, is_trained=False)
     output, lse = attention(query, key, value, scale=scale, return_lse=True, **options)
-    return output, lse.transpose(1, 2)
+    return output, lse
 
 
 def _count(reason: str, query: Tensor, key: Tensor, value: Tensor) -> None:
