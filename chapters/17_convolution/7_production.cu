@@ -223,8 +223,8 @@ cudaError_t make_video_map(CUtensorMap& map, const Params& params, const ConstVi
   const Args& args = params.args;
   const int width = params.scheduler.patch_width();
   const int height = params.scheduler.patch_height();
-  // TODO: Define the axes `x` and `y`. A box has the pixels that the taps of one k-tile read for
-  // a patch of `width` by `height` outputs, with either stride, and no others.
+  // TODO: A box must have just the pixels that the taps of one k-tile read for a patch of `width`
+  // by `height` outputs. These axes do that for a stride of 1, but not yet for 2.
   // About 3 lines.
   const Axis x{args.input_size.width, video.pixel_stride, width};
   const Axis y{args.input_size.height, video.row_stride, height + params.taps.per_box - 1};

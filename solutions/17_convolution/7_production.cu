@@ -226,8 +226,8 @@ cudaError_t make_video_map(CUtensorMap& map, const Params& params, const ConstVi
   const Args& args = params.args;
   const int width = params.scheduler.patch_width();
   const int height = params.scheduler.patch_height();
-  // EXERCISE: Define the axes `x` and `y`. A box has the pixels that the taps of one k-tile read for
-  // EXERCISE: a patch of `width` by `height` outputs, with either stride, and no others.
+  // EXERCISE: A box must have just the pixels that the taps of one k-tile read for a patch of `width`
+  // EXERCISE: by `height` outputs. These axes do that for a stride of 1, but not yet for 2.
   // SKELETON: const Axis x{args.input_size.width, video.pixel_stride, width};
   // SKELETON: const Axis y{args.input_size.height, video.row_stride, height + params.taps.per_box - 1};
   const Axis x{args.input_size.width, video.pixel_stride, width, args.stride.width};

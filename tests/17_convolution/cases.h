@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
 #include <map>
 #include <numeric>
 #include <string>
@@ -39,7 +40,8 @@ struct Case {
   bool has_addends = false;  ///< Whether there are an embedding and a residual.
   bool is_torchs = false;    ///< Whether the weight is contiguous, and not channels-last.
   bool clamps = false;       ///< The norm is Wan's, with only a weight. Else it has all but that.
-  float mean = 0.0F;         ///< Of the bias.
+  bool has_fine_weights = false;   ///< They use all of bf16's bits, so upsampling's sums round.
+  float mean = 0.0F;               ///< Of the bias.
   Extra extra = Extra::kNothing;   ///< See Extra.
   DType dtype = DType::kBFloat16;  ///< Of all tensors.
   Layout inputs;                   ///< Of the input and the cache.
@@ -70,8 +72,25 @@ inline std::string describe(const Case& given) {
               " (a row of a tensor is a pixel)");
 }
 
+/// The nearest number of type @p dtype.
+inline double rounded(DType dtype, double value) {
+  const double unit = ulp(dtype, value);
+  return std::nearbyint(value / unit) * unit;
+}
+
 /// A mistake that the reference can make, so that a wrong output is recognised.
-enum class Slip { kNone, kFlipped, kTransposed, kUnshifted, kOnlyBias, kNoAddends, kNoCache };
+enum class Slip {
+  kNone,
+  kFlipped,
+  kTransposed,
+  kUnshifted,
+  kOnlyBias,
+  kNoAddends,
+  kNoCache,
+  kRepeatsInput,
+  kWrapsRows,
+  kWrapsSamples
+};
 
 /// The values of a case. A large image repeats after kPeriod pixels, and its weight after as many
 /// output channels, so that its reference is quick.
@@ -89,6 +108,9 @@ class Operands {
     const float weight_step = std::exp2(-3 - std::round(std::log2(static_cast<float>(k)) / 2));
     pixels_ = draw(random, given.samples * tile_.pixels() * given.in, 1.0F / 8);
     taps_ = draw(random, std::min(given.out, period_) * k, weight_step);
+    if (given.has_fine_weights) {
+      for (float& tap : taps_) tap += static_cast<float>(random.integer(0, 7)) * weight_step / 8;
+    }
     bias = draw(random, given.out, 1.0F / 8);
     if (given.mean != 0.0F) {
       for (float& value : bias) value = std::round(value + given.mean);  // So that bf16 holds it.
@@ -179,6 +201,30 @@ class Operands {
     return (given_.upsamples ? (i + tap + 1) / 2 : i * given_.stride.*axis + tap) - padding;
   }
 
+  /// Carries an @p inner index that lies outside its @p length into the @p outer one.
+  static void wrap(int& inner, int length, int& outer) {
+    const int carry = inner < 0 ? -1 : inner / length;
+    inner -= carry * length;
+    outer += carry;
+  }
+
+  /// The rounded sum of the 3x3 taps that read the same pixel as tap @p own, if it is the first of
+  /// them. Otherwise zeros.
+  std::vector<float> folded(int out, int y, int x, int own) const {
+    const auto pixel_of = [&](int i) {
+      return std::pair(source(&Extent::height, y, i / 3, Slip::kNone),
+                       source(&Extent::width, x, i % 3, Slip::kNone));
+    };
+    std::vector<float> sums(given_.in);
+    for (int i = 0; i < 9; ++i) {
+      if (pixel_of(i) != pixel_of(own)) continue;
+      if (i < own) return sums;
+      std::transform(sums.begin(), sums.end(), tap(out, i), sums.begin(), std::plus());
+    }
+    for (float& sum : sums) sum = static_cast<float>(rounded(given_.dtype, sum));
+    return sums;
+  }
+
   std::vector<double> products(int n, int t, int y, int x, Slip slip) const {
     std::vector<double> sums(std::min(given_.out, period_));
     const int side = given_.kernel.width;
@@ -186,10 +232,15 @@ class Operands {
     for (int i = 0; i < given_.kernel.pixels() && slip != Slip::kOnlyBias; ++i) {
       const int dt = i / side / side;
       int frame = t * given_.stride.frames + dt - given_.before.frames;
+      if (given_.repeats && slip == Slip::kRepeatsInput && frame < first) frame = 0;
       if (given_.repeats && slip != Slip::kNoCache)
         frame = std::clamp(frame, first, given_.size.frames - 1);
-      const int row = source(&Extent::height, y, i / side % side, slip);
-      const int column = source(&Extent::width, x, i % side, slip);
+      int sample = n;
+      int row = source(&Extent::height, y, i / side % side, slip);
+      int column = source(&Extent::width, x, i % side, slip);
+      if (slip == Slip::kWrapsRows) wrap(column, given_.size.width, row);
+      if (slip == Slip::kWrapsSamples) wrap(row, given_.size.height, sample);
+      if (sample < 0 || sample >= given_.samples) continue;
       if (frame < first || frame >= given_.size.frames || row < 0 || row >= given_.size.height ||
           column < 0 || column >= given_.size.width) {
         continue;
@@ -197,9 +248,13 @@ class Operands {
       const int own = slip == Slip::kFlipped      ? static_cast<int>(given_.kernel.pixels()) - 1 - i
                       : slip == Slip::kTransposed ? (dt * side + i % side) * side + i / side % side
                                                   : i;
-      const float* const values = pixel(n, frame, row, column);
+      const float* const values = pixel(sample, frame, row, column);
       for (std::size_t out = 0; out < sums.size(); ++out) {
-        const float* const weights = tap(static_cast<int>(out), own);
+        const std::vector<float> summed = given_.has_fine_weights
+                                              ? folded(static_cast<int>(out), y, x, own)
+                                              : std::vector<float>();
+        const float* const weights =
+            summed.empty() ? tap(static_cast<int>(out), own) : summed.data();
         sums[out] += std::inner_product(values, values + given_.in, weights, 0.0);
       }
     }

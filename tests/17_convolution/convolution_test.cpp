@@ -14,16 +14,27 @@ using convolution::kStatisticsChannels;
 
 constexpr float kNormEpsilon = 0.01F;
 
-Expectation output_expectation(const std::shared_ptr<const Operands>& operands) {
+Expectation output_expectation(const Case& given, const std::shared_ptr<const Operands>& operands) {
   const std::pair<Slip, const char*> slips[] = {
       {Slip::kOnlyBias, "the output holds only the bias and the other addends."},
       {Slip::kNoAddends, "the embedding and the residual are missing."},
       {Slip::kNoCache, "the frames before and after the input count as zeros."},
+      {Slip::kRepeatsInput,
+       "the input's first frame is repeated, but the cache's comes before it."},
+      {Slip::kWrapsRows, "the padding on the left and the right holds pixels of the next row."},
+      {Slip::kWrapsSamples, "the padding above and below holds rows of the next sample."},
       {Slip::kFlipped, "the taps are mirrored. Tap 0 reads the pixel above and to the left."},
       {Slip::kTransposed, "the rows and the columns of the taps are swapped."},
       {Slip::kUnshifted,
        "the padding is missing. The first tap reads row y - 1 and column x - 1."}};
   Expectation expected{.values = operands->reference()};
+  expected.inputs_of = [size = given.output_size(), channels = given.out](std::size_t index) {
+    const auto pixel = static_cast<std::int64_t>(index) / channels;
+    const std::int64_t image = pixel / size.width / size.height;
+    return text("the taps of sample ", image / size.frames,
+                size.frames > 1 ? text(", frame ", image % size.frames) : "",
+                ", y = ", pixel / size.width % size.height, ", x = ", pixel % size.width);
+  };
   for (const auto& [slip, cause] : slips) {
     expected.suspects.push_back({cause, [operands, slip](const std::vector<float>& actual) {
                                    const std::vector<double> wrong = operands->reference(slip);
@@ -34,33 +45,51 @@ Expectation output_expectation(const std::shared_ptr<const Operands>& operands) 
   return expected;
 }
 
-/// The Welford states of @p output, once that is rounded.
-Expectation statistics_expectation(const Case& given, const std::vector<double>& output) {
+/// The Welford states of @p output, as Args::statistics holds them.
+std::vector<double> states_of(const Case& given, const std::vector<double>& output) {
   const std::int64_t pixels = given.output_size().pixels();
   const std::int64_t count = pixels * kStatisticsChannels;
-  Expectation expected{.relative = 1e-4, .absolute = 1e-4};
+  std::vector<double> states;
   for (int first = 0; first < given.samples * given.out; first += kStatisticsChannels) {
     const double* const own = &output[first / given.out * pixels * given.out + first % given.out];
     double sum = 0.0;
     double squares = 0.0;
     for (std::int64_t i = 0; i < count; ++i) {
-      const double value = own[i / kStatisticsChannels * given.out + i % kStatisticsChannels];
-      const double unit = ulp(given.dtype, value);
-      const double distance = std::nearbyint(value / unit) * unit - given.mean;
+      const double distance =
+          own[i / kStatisticsChannels * given.out + i % kStatisticsChannels] - given.mean;
       sum += distance;
       squares += distance * distance;
     }
     const auto n = static_cast<double>(count);
-    expected.values.insert(expected.values.end(),
-                           {n, given.mean + sum / n, squares - sum * sum / n, 0.0});
+    states.insert(states.end(), {n, given.mean + sum / n, squares - sum * sum / n, 0.0});
   }
+  return states;
+}
+
+Expectation statistics_expectation(const Case& given, const std::vector<double>& output) {
+  constexpr double kTolerance = 1e-4;
+  std::vector<double> stored = output;
+  for (double& value : stored) value = rounded(given.dtype, value);
+  Expectation expected{
+      .values = states_of(given, stored), .relative = kTolerance, .absolute = kTolerance};
   expected.inputs_of = [](std::size_t index) {
     return std::string(std::array{"the count", "the mean", "m2", "unused"}[index % 4]);
   };
-  expected.suspects = {{"pixels beyond the edge of the image are counted.",
-                        [count](const std::vector<float>& actual) {
-                          return actual[0] > static_cast<float>(count);
-                        }}};
+  const auto count = static_cast<float>(given.output_size().pixels() * kStatisticsChannels);
+  expected.suspects = {
+      {"twice as many values are counted as there are. Are lanes with other channels merged?",
+       [count](const std::vector<float>& actual) { return actual[0] == 2 * count; }},
+      {"pixels beyond the edge of the image are counted.",
+       [count](const std::vector<float>& actual) { return actual[0] > count; }},
+      {"some values are not counted. Every lane must take part in every shuffle, even one whose "
+       "pixels lie outside.",
+       [count](const std::vector<float>& actual) { return actual[0] < count; }},
+      {"these are the statistics of the sums in fp32. They must be those of the rounded output.",
+       [unrounded = states_of(given, output)](const std::vector<float>& actual) {
+         return std::ranges::equal(actual, unrounded, [](double found, double state) {
+           return std::abs(found - state) <= kTolerance * (1 + std::abs(state));
+         });
+       }}};
   return expected;
 }
 
@@ -145,7 +174,7 @@ Call make_call(const Case& given, Random& random) {
     args.residual = video_view<ConstVideo>(trial.input("residual", spec, operands->residual), size);
   }
 
-  Expectation expected = output_expectation(operands);
+  Expectation expected = output_expectation(given, operands);
   const Tensor& output = trial.output("output", spec);
   args.output = video_view<Video>(output, size);
   if (given.extra == Extra::kStatistics) {
@@ -218,6 +247,12 @@ TEST(Convolution, ALayerOfAVae) {
 TEST(Convolution, StatisticsOfValuesWithALargeMean) {
   if (!options().production && options().limit("fuses", 0) == 0) GTEST_SKIP() << "not in this step";
   ASSERT_TRUE(passes({.size = {1, 9, 18}, .mean = 200.0F, .extra = Extra::kStatistics}));
+}
+
+TEST(Convolution, FoldedWeightsAreRoundedOnce) {
+  if (!options().production && options().limit("upsamples", 0) == 0)
+    GTEST_SKIP() << "not in this step";
+  ASSERT_TRUE(passes({.size = {1, 2, 3}, .upsamples = true, .has_fine_weights = true}));
 }
 
 using ConvolutionProduction = ProductionTest;
@@ -358,8 +393,12 @@ TEST_F(ConvolutionProduction, RefusesWhatItCannotTake) {
 }  // namespace
 
 Trial make_measured_trial(Size size, Random& random) {
-  const int side = options().limit("upsamples", 0) != 0 ? 128 : 256;
-  const Case counted = is_slow() ? Case{1, {1, 4, 4}} : Case{1, {1, 16, 16}, 64, 64};
+  const bool upsamples = options().limit("upsamples", 0) != 0;
+  const int side = upsamples ? 128 : 256;
+  // Step 6 is judged by its products, so its case fills a tile.
+  const Case counted = is_slow()   ? Case{1, {1, 4, 4}}
+                       : upsamples ? Case{1, {1, 16, 16}, 32, 128}
+                                   : Case{1, {1, 16, 16}, 64, 64};
   const Case given = for_step(size == Size::kTimed ? Case{1, {1, side, side}, 256, 256} : counted);
   Trial trial = make_call(given, random).trial;
   trial.set_flops(2.0 * static_cast<double>(given.output_size().pixels()) * 9 * given.in *

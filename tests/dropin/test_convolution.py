@@ -136,8 +136,8 @@ def test_group_norm_takes_the_statistics_and_makes_one_pass(groups):
     [
         ({"num_groups": 8}, "multiple of 4 channels"),
         ({"add": lambda: draw(16)}, "cannot be combined with add"),
-        ({"statistics": lambda: draw(1, 4, 3, dtype=torch.float32)}, r"fp32 \[N, C / 4, 4\]"),
-        ({"statistics": lambda: draw(1, 4, 4)}, r"fp32 \[N, C / 4, 4\]"),
+        ({"statistics": lambda: draw(1, 4, 3, dtype=torch.float32)}, r"\[N, C / 4, 4\]"),
+        ({"statistics": lambda: draw(1, 4, 4)}, "must be fp32"),
     ],
 )
 def test_statistics_that_do_not_fit_are_refused(options, message):
@@ -145,6 +145,13 @@ def test_statistics_that_do_not_fit_are_refused(options, message):
     arguments |= {name: x() if callable(x) else x for name, x in options.items()}
     with pytest.raises(ValueError, match=message):
         ltx_kernels.group_norm(draw(1, 16, 2, 2), **arguments)
+
+
+def test_the_norms_operands_may_have_the_shapes_that_channel_rmsnorm_takes():
+    input, weight, gamma, shift = draw(2, 8, 3, 3), draw(16, 8, 3, 3), draw(16), draw(2, 16)
+    shaped = PixelNorm(gamma[:, None, None], shift=shift[..., None, None])
+    expected = conv2d(input, weight, norm=PixelNorm(gamma, shift=shift))
+    assert torch.equal(conv2d(input, weight, norm=shaped), expected)
 
 
 def test_an_empty_batch_gives_an_empty_result():
@@ -157,6 +164,11 @@ BAD_CALLS = {
     "same for rows and columns": lambda x, w: conv2d(x, w, stride=(1, 2)),
     "at most half the kernel": lambda x, w: conv2d(x, w, padding=2),
     "must be an int, or have 2": lambda x, w: conv2d(x, w, padding="same"),
+    "are 1.0 and 0": lambda x, w: conv2d(x, w, stride=1.0),
+    "may be a pair": lambda x, w: conv2d(x, w, padding=((1, 1, 1), 1)),
+    "must be a PixelNorm": lambda x, w: conv2d(x, w, norm=(None, 1e-6)),
+    "too few pixels": lambda x, w: conv2d(x[:, :, :1], w, padding=1, padding_mode="reflect"),
+    "fp32, but input has": lambda x, w: conv2d(x, w, draw(16).float()),
     "padding mode must be": lambda x, w: conv2d(x, w, padding=1, padding_mode="circular"),
     "only zeros can": lambda x, w: conv2d(x, w, padding=(1, 0), padding_mode="reflect"),
     "upsampling needs": lambda x, w: conv2d(x, w, upsample=True),

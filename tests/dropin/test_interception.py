@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 import torch
 import torch.nn.functional as F
+from diffusers.models.attention import BasicTransformerBlock
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
@@ -103,16 +104,13 @@ assert not layer(x).equal(x) and report.kernel_calls == 1
 
 def test_a_compiled_model_notices_a_replaced_function(monkeypatch):
     torch.compiler.reset()
-    stock, model, x = small_model(), small_model(), random(4, 16, dtype=torch.float32)
-    report = patch(model)
+    stock, model = (randomised(BasicTransformerBlock(16, 1, 16)) for _ in range(2))
+    report, x = patch(model), random(1, 4, 16, dtype=torch.float32)
     model.compile(fullgraph=True, backend="eager")
     torch.testing.assert_close(model(x), stock(x))
     monkeypatch.setattr(F, "layer_norm", lambda x, *_: 3 * x)
     torch.testing.assert_close(model(x), stock(x))
-    assert list(report.traced) == [
-        "kernel",
-        "other code has replaced torch.nn.functional.layer_norm",
-    ]
+    assert {"kernel", "other code has replaced torch.nn.functional.layer_norm"} <= {*report.traced}
 
 
 @pytest.mark.parametrize("name", ["flux", "sdxl"])

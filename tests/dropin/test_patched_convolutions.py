@@ -115,6 +115,48 @@ def test_these_vaes_work_where_the_kernel_does_not_run(name, monkeypatch):
     assert [report.flop_shares["convolution"] for report in reports] == [0, 0]
 
 
+def _seamless(decoder, _monkeypatch):
+    for conv in (decoder.conv_out, decoder.mid_block.resnets[0].conv1):
+        conv._padding, conv.padding = (0, 0, 0, 0, 2, 0), (0, 1, 1)
+        conv.padding_mode, conv._reversed_padding_repeated_twice = "circular", (1, 1, 1, 1, 0, 0)
+
+
+def _halved_convolutions(_decoder, monkeypatch):
+    def forward(conv, input):
+        return conv._conv_forward(input, conv.weight, conv.bias) / 2
+
+    monkeypatch.setattr(nn.Conv3d, "forward", forward)
+
+
+def _channels_last_weights(decoder, _monkeypatch):
+    for weight in (x for x in decoder.parameters() if x.dim() == 5):
+        weight.data = weight.data.contiguous(memory_format=torch.channels_last_3d)
+
+
+def _without_a_norm(decoder, _monkeypatch):
+    decoder.mid_block.resnets[0].norm1.norm_layer = nn.Identity()
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("wan vae", _seamless),
+        ("wan vae", _halved_convolutions),
+        ("wan vae", _channels_last_weights),
+        ("cogvideox vae", _without_a_norm),
+    ],
+)
+def test_a_change_to_a_patched_decoder_acts_as_in_stock(name, change, monkeypatch):
+    stock, model = (MODELS[name].build(torch.bfloat16) for _ in range(2))
+    patch(model)
+    for each in (stock, model):
+        change(each.decoder, monkeypatch)
+    latents = drawing(torch.bfloat16)(2, 4, 1, 2, 2)
+    actual, expected = model.decode(latents).sample, stock.decode(latents).sample
+    assert (actual.shape, actual.stride()) == (expected.shape, expected.stride())
+    assert relative_error(actual, expected) < 0.05
+
+
 def test_a_resnet_is_two_norms_and_two_convolutions():
     block = randomised(ResnetBlock2D(in_channels=16, out_channels=16, temb_channels=8, groups=4))
     patch(block.bfloat16())

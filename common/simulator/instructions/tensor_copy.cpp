@@ -41,11 +41,16 @@ TensorMap read_map(Warp& warp, int lane, std::uint64_t address, std::size_t rank
     warp.fail(FaultKind::kOutOfBounds, lane,
               text("it gives ", rank, " coordinates to a tensor map of rank ", map.rank, "."));
   }
+  if (const unsigned row_bytes = map.box[0] * map.element_bytes; row_bytes < map.swizzle_bytes) {
+    warp.fail(
+        FaultKind::kUnsupported, lane,
+        text("the box is narrower than its swizzle: its rows have ", row_bytes,
+             " bytes, and the swizzle has ", unsigned{map.swizzle_bytes}, ". Make the two equal."));
+  }
   if (!map.is_modelled) {
     warp.fail(FaultKind::kUnsupported, lane,
-              "interleaving, an element stride on the first axis, NaN fill, types that round, and "
-              "a box narrower than its swizzle are not modelled. The kernel may still be right on "
-              "a GPU.");
+              "interleaving, an element stride on the first axis, NaN fill and types that round "
+              "are not modelled. The kernel may still be right on a GPU.");
   }
   return map;
 }

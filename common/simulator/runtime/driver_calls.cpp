@@ -83,7 +83,7 @@ CUresult encode_tiled(CUtensorMap* result, CUtensorMapDataType type, cuuint32_t 
     return refuse("a row of the box must be a multiple of 16 bytes");
   if (!is_interleaved && map.swizzle_bytes != 0 && row_bytes > map.swizzle_bytes)
     return refuse("a row of the box may not be wider than the swizzle");
-  if (row_bytes < map.swizzle_bytes || element_strides[0] != 1) map.is_modelled = false;
+  if (element_strides[0] != 1) map.is_modelled = false;
 
   *result = {};
   std::memcpy(result->opaque, &map, sizeof(map));

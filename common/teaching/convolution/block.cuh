@@ -2,7 +2,7 @@
  * @file
  * @brief What steps 3 to 6 of chapter 17 share: the tile, the roles of the warps, and the stores.
  *
- * A block computes one tile, as in chapter 11, step 8: a producer warp fills the stages, and two
+ * A block computes one tile, as in chapter 11, step 8: a producer fills the stages, and two
  * consumer warpgroups run the GEMM's mainloop on them.
  */
 #pragma once
@@ -18,6 +18,7 @@
 #include "device/hopper/pipeline.cuh"
 #include "device/hopper/tensor_map.cuh"
 #include "device/hopper/tma.cuh"
+#include "device/registers.cuh"
 #include "kernels/gemm/mainloop.cuh"
 #include "operators/convolution.h"
 
@@ -29,8 +30,8 @@ inline constexpr int kPatch = 16;    ///< A tile has a square patch of pixels wi
 inline constexpr int kBlockN = 128;  ///< and so many output channels.
 inline constexpr int kBlockK = 32;   ///< Input channels in a k-tile.
 inline constexpr int kRowBytes = kBlockK * sizeof(Bf16);  ///< Their size, and that of the swizzle.
-inline constexpr int kConsumerWarps = 8;                  ///< One more warp is the producer.
-inline constexpr int kThreads = (kConsumerWarps + 1) * kWarpSize;  ///< In a block.
+inline constexpr int kConsumerWarps = 8;                  ///< One more warpgroup is the producer.
+inline constexpr int kThreads = kConsumerWarps * kWarpSize + kWarpgroupSize;  ///< In a block.
 inline constexpr int kMTiles = 2;  ///< The `wgmma` that cover a consumer's pixels.
 inline constexpr int kMTileRows = kWgmmaM / kPatch;  ///< The rows of the patch in each of them.
 inline constexpr int kAccSize = kBlockN / 2;         ///< A thread's elements of each of them.
@@ -78,16 +79,21 @@ struct Place {
     y = tile.y + (warp / kWarpgroupWarps * kMTiles + m) * kMTileRows + warp % kWarpgroupWarps;
     x = tile.x + lane / 4 + i / 2 % 2 * 8;
     channel = tile.channel + i / 4 * 8 + lane % 4 * 2 + i % 2;
+    first_of_32_ = tile.channel + i / 16 * 32;
   }
 
   /// Whether it exists. A tile may overhang the image, and the channels.
   __device__ bool is_inside(const Args& args) const {
-    return y < args.input_size.height && x < args.input_size.width && channel < args.out_channels;
+    return y < args.input_size.height && x < args.input_size.width &&
+           first_of_32_ < args.out_channels;
   }
 
   int y;        ///< The pixel's row.
   int x;        ///< Its column.
   int channel;  ///< The output channel.
+
+ private:
+  int first_of_32_;  // Channels exist in multiples of 32, so a thread needs only four such tests.
 };
 
 /// As many stages of type @p Stage as fit, and their barriers.
@@ -122,8 +128,9 @@ __device__ __forceinline__ bool run_mainloop(Accumulator& acc, const Args& args,
   if (threadIdx.x < kStages) smem.pipeline.init(threadIdx.x, kConsumerWarps);
   __syncthreads();
 
-  if (warp == kConsumerWarps) {
-    if (!elect_one()) return false;
+  if (warp >= kConsumerWarps) {
+    warpgroup_reg_dealloc<gemm::kProducerRegisters>();
+    if (warp > kConsumerWarps || !elect_one()) return false;
     PipelineProducer producer = smem.pipeline.producer();
     for (int k_tile = 0; k_tile < k_tiles; ++k_tile) {
       const int stage = producer.acquire();
@@ -131,6 +138,7 @@ __device__ __forceinline__ bool run_mainloop(Accumulator& acc, const Args& args,
     }
     return false;
   }
+  warpgroup_reg_alloc<gemm::kConsumerRegisters>();
 #pragma unroll
   for (int i = 0; i < kAccSize; ++i) {
     const int channel = min(Place(tile, 0, i).channel, args.out_channels - 1);
@@ -152,10 +160,12 @@ __device__ inline void store_tile(const Accumulator& acc, const Args& args, cons
   for (int m = 0; m < kMTiles; ++m) {
 #pragma unroll
     for (int i = 0; i < kAccSize; i += 2) {
-      const Place place(tile, m, i);
-      Bf16* const target = output.at<Bf16>(tile.sample, 0, place.y, place.x) + place.channel;
+      // As an offset from one of two addresses, so that the others need no registers.
+      const Place first(tile, m, i % 4);
+      Bf16* const target =
+          output.at<Bf16>(tile.sample, 0, first.y, first.x) + first.channel + i / 4 * 8;
       const std::uint32_t pair = ElementTraits<Bf16>::pack(acc[m][i], acc[m][i + 1]);
-      if (place.is_inside(args)) *reinterpret_cast<std::uint32_t*>(target) = pair;
+      if (Place(tile, m, i).is_inside(args)) *reinterpret_cast<std::uint32_t*>(target) = pair;
     }
   }
 }

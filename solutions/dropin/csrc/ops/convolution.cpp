@@ -82,16 +82,17 @@ void align_pixels(Operand& video) {
   video = std::move(copy);
 }
 
-/// An optional `[C]` or `[N, C]` for @p output, with adjacent and aligned values.
-OptionalOperand per_channel(const char* name, OptionalTensor tensor, const Operand& output) {
+/// An optional `[K]` or `[N, K]` for @p output, with adjacent and aligned values.
+OptionalOperand per_channel(const char* name, OptionalTensor tensor, const Operand& input,
+                            const Operand& output) {
   OptionalOperand given = operand_of(name, std::move(tensor));
   if (!given) return given;
-  check_same_kind(*given, output);
+  check_same_kind(*given, input);
   const std::size_t axes = given->sizes.size();
   if (axes < 1 || axes > 2 || given->width() != output.sizes[kChannelAxis] ||
       (axes == 2 && given->sizes[0] != 1 && given->sizes[0] != output.sizes[0])) {
     reject(name, " has shape ", shape_of(*given), ", but a result of shape ", shape_of(output),
-           " needs [C], [1, C] or [N, C]");
+           " needs [K], [1, K] or [N, K]");
   }
   const std::int64_t stride = axes == 2 ? given->strides[0] : 0;
   if (given->strides.back() == 1 && !is_misaligned(*given, given->width(), stride)) return given;
@@ -171,14 +172,18 @@ void convolution_out(Tensor input_tensor, Tensor weight_tensor, OptionalTensor b
   check_factors(input, weight);
   check_result(result, input, weight);
   if (cache) check_cache(*cache, input);
+  if (residual) check_same_kind(*residual, input);
   if (residual) check_matches(*residual, result);
   if (statistics) check_statistics_of(*statistics, result);
   check_epsilon(epsilon);
-  const OptionalOperand bias = per_channel("bias", std::move(bias_tensor), result);
-  const OptionalOperand embedding = per_channel("add", std::move(add), result);
-  const OptionalOperand gain = per_channel("the norm's weight", std::move(norm_weight), result);
-  const OptionalOperand scale = per_channel("the norm's scale", std::move(norm_scale), result);
-  const OptionalOperand shift = per_channel("the norm's shift", std::move(norm_shift), result);
+  const OptionalOperand bias = per_channel("bias", std::move(bias_tensor), input, result);
+  const OptionalOperand embedding = per_channel("add", std::move(add), input, result);
+  const OptionalOperand gain =
+      per_channel("the norm's weight", std::move(norm_weight), input, result);
+  const OptionalOperand scale =
+      per_channel("the norm's scale", std::move(norm_scale), input, result);
+  const OptionalOperand shift =
+      per_channel("the norm's shift", std::move(norm_shift), input, result);
   for (const Operand* read :
        {&std::as_const(input), &weight, pointer_to(cache), pointer_to(residual), pointer_to(bias),
         pointer_to(embedding), pointer_to(gain), pointer_to(scale), pointer_to(shift),

@@ -42,10 +42,10 @@ void check_statistics_of(const Operand& statistics, const Operand& images) {
   check_same_device(statistics, images);
   const std::int64_t channels = images.sizes[kChannelAxis];
   const std::int64_t shape[] = {images.sizes[0], channels / kStatisticsChannels, 4};
-  if (statistics.dtype != workbook::DType::kFloat32 || channels % kStatisticsChannels != 0 ||
-      !std::ranges::equal(statistics.sizes, shape) || !statistics.tensor.is_contiguous() ||
-      is_misaligned(statistics, 4, 4)) {
-    reject("statistics must be a contiguous and aligned fp32 [N, C / 4, 4] for ", images.name,
+  if (statistics.dtype != workbook::DType::kFloat32) reject("statistics must be fp32");
+  if (channels % kStatisticsChannels != 0 || !std::ranges::equal(statistics.sizes, shape) ||
+      !statistics.tensor.is_contiguous() || is_misaligned(statistics, 4, 4)) {
+    reject("statistics must be a contiguous and aligned [N, C / 4, 4] for ", images.name,
            " of shape ", shape_of(images), ", but its shape is ", shape_of(statistics));
   }
 }

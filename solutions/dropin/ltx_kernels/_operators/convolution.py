@@ -1,5 +1,6 @@
 """Convolutions of images and videos. Sizes are checked here, and tensors in C++."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -76,12 +77,23 @@ def make_geometry(
     stride: int | Sequence[int], padding: Padding, axes: int, **options: Any
 ) -> Geometry:
     """From the arguments of a convolution over so many `axes`."""
-    strides = [stride] * axes if isinstance(stride, int) else stride
-    sides = [padding] * axes if isinstance(padding, int) else padding
-    if isinstance(sides, str) or len(strides) != axes or len(sides) != axes:
-        raise ValueError(f"ltx_kernels: stride and padding must be an int, or have {axes} entries")
-    pairs = [(side, side) if isinstance(side, int) else (side[0], side[1]) for side in sides]
+    try:
+        strides = [operator.index(x) for x in _one_for_each(stride, axes)]
+        sides = [_one_for_each(side, 2) for side in _one_for_each(padding, axes)]
+        pairs = [(operator.index(before), operator.index(after)) for before, after in sides]
+    except TypeError:
+        raise ValueError(
+            f"ltx_kernels: stride and padding must be an int, or have {axes} entries. An entry of "
+            f"the padding may be a pair. They are {stride!r} and {padding!r}"
+        ) from None
     return Geometry(_as_video(strides, 1), _as_video(pairs, (0, 0)), **options)
+
+
+def _one_for_each(value: Any, count: int) -> Sequence[Any]:
+    values = value if isinstance(value, (tuple, list)) else (value,) * count
+    if len(values) != count:
+        raise TypeError
+    return values
 
 
 def conv2d(
@@ -119,8 +131,8 @@ def conv2d(
         out: Receives the result. It is channels-last, may have gaps, and overlaps no operand.
     """
     geometry = make_geometry(stride, padding, 2, padding_mode=padding_mode, upsample=upsample)
-    _check("conv2d", 4, geometry, input, weight, (bias, add, residual, out, *(norm or ())))
-    operands = Operands(bias, None, add, residual, norm)
+    operands = Operands(bias, None, add, residual, _with_flat_operands(norm))
+    _check("conv2d", 4, geometry, input, weight, operands, out)
     result, statistics = convolution(input, weight, geometry, operands, return_statistics, out)
     return result if statistics is None else (result, statistics)
 
@@ -160,17 +172,22 @@ def conv3d(
         repeats_frames=in_time == "replicate",
         upsample=upsample,
     )
-    _check("conv3d", 5, geometry, input, weight, (bias, cache, add, residual, out, *(norm or ())))
+    operands = Operands(bias, cache, add, residual, _with_flat_operands(norm))
+    _check("conv3d", 5, geometry, input, weight, operands, out)
     if in_time not in ("zeros", "replicate") and any(geometry.padding[0]):
         raise ValueError(
             f'ltx_kernels: frames are padded by "zeros" or "replicate", not {in_time!r}'
         )
-    if cache is not None and cache.dim() == 5 and cache.shape[2] > geometry.padding[0][0]:
+    if cache is not None and cache.shape[:2] + cache.shape[3:] != input.shape[:2] + input.shape[3:]:
+        raise ValueError(
+            f"ltx_kernels: cache of shape {list(cache.shape)} must differ from input of shape "
+            f"{list(input.shape)} only in its frames"
+        )
+    if cache is not None and cache.shape[2] > geometry.padding[0][0]:
         raise ValueError(
             f"ltx_kernels: cache has {cache.shape[2]} frames, "
             f"but the padding before input has only {geometry.padding[0][0]}"
         )
-    operands = Operands(bias, cache, add, residual, norm)
     result, statistics = convolution(input, weight, geometry, operands, return_statistics, out)
     return result if statistics is None else (result, statistics)
 
@@ -242,13 +259,29 @@ def _as_video(values: Sequence[T], of_frames: T) -> tuple[T, ...]:
     return (of_frames, *values)[-3:]
 
 
+def _with_flat_operands(norm: PixelNorm | None) -> PixelNorm | None:
+    """Turns `[C, 1, ...]` into `[C]`, and `[N, C, 1, ...]` into `[N, C]`."""
+
+    def flat(operand: Tensor | None) -> Tensor | None:
+        while operand is not None and operand.dim() > 1 and operand.shape[-1] == 1:
+            operand = operand.squeeze(-1)
+        return operand
+
+    if norm is None:
+        return None
+    if not isinstance(norm, PixelNorm):
+        raise ValueError(f"ltx_kernels: norm must be a PixelNorm, not a {type(norm).__name__}")
+    return PixelNorm(flat(norm.weight), norm.eps, flat(norm.scale), flat(norm.shift), norm.clamp)
+
+
 def _check(
     name: str,
     axes: int,
     geometry: Geometry,
     input: Tensor,
     weight: Tensor,
-    others: Sequence[object],
+    operands: Operands,
+    out: Tensor | None,
 ) -> None:
     if input.dim() != axes or weight.dim() != axes:
         raise ValueError(
@@ -262,6 +295,16 @@ def _check(
             f"ltx_kernels: input of shape {list(input.shape)} is smaller, with its padding, "
             f"than the kernel of a weight of shape {list(weight.shape)}"
         )
+    if (
+        geometry.padding_mode == "reflect"
+        and geometry.padding[1][0]
+        and not geometry.upsample
+        and 1 in input.shape[-2:]
+    ):
+        raise ValueError(
+            f"ltx_kernels: input of shape {list(input.shape)} has too few pixels to reflect"
+        )
+    others = (*operands, *(operands.norm or ()), out)
     if needs_gradient(input, weight, *(x for x in others if isinstance(x, Tensor))):
         raise missing_gradient_error(name)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..dispatch import stock_forward
 from ..layers.fused.frames import copy_frames
@@ -58,6 +58,8 @@ def _unsupported_norm_call_reason(norm: Any, f: Tensor, zq: Tensor, conv_cache: 
         return reason
     if torch.compiler.is_compiling():
         return "torch.compile fuses its steps"
+    if type(norm.norm_layer) is not nn.GroupNorm:  # Its result is overwritten.
+        return "its norm is not a GroupNorm"
     # An odd number of frames begins with one that stands alone.
     alone = f.shape[2] % 2 if f.shape[2] > 1 else 0
     sizes = [

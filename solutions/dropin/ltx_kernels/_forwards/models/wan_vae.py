@@ -30,10 +30,15 @@ from ..layers.fused.images import (
     empty_channels_last,
     unsupported_video_reason,
 )
-from ..layers.fused.kernel_convolution import KernelConvolution, read_convolution
+from ..layers.fused.kernel_convolution import (
+    KernelConvolution,
+    is_torchs_convolution,
+    read_convolution,
+)
 from ..layers.fused.memory_format import (
     channels_last_inside,
     counts_as_channels_last,
+    has_channels_last_weight,
     like_convolution,
 )
 from ..layers.fused.plain import is_ours, is_plain, unsupported_operands_reason
@@ -72,7 +77,12 @@ def _norm(norm: Any, x: Tensor) -> Tensor:
 
 
 def _unsupported_convolution_reason(conv: Any) -> str:
-    is_usual = conv._padding[4] in (0, conv.kernel_size[0] - 1) and conv.dilation[0] == 1
+    left, right, top, bottom, before, after = conv._padding
+    if any(conv.padding) or conv.padding_mode != "zeros" or (left, top) != (right, bottom):
+        return "its padding in space has been changed"
+    if not is_torchs_convolution(conv):
+        return "other code does part of its work"
+    is_usual = before in (0, conv.kernel_size[0] - 1) and not after and conv.dilation[0] == 1
     return "" if is_usual else "its padding in time does not match its kernel"
 
 
@@ -304,7 +314,8 @@ def _duplicate(layer: Any, x: Tensor, first_chunk: bool = False) -> Tensor:
 
 
 @channels_last_inside(
-    lambda coder, x, *args, **kwargs: unsupported_video_reason(x), lambda *_: False
+    lambda coder, x, *args, **kwargs: unsupported_video_reason(x),
+    lambda coder, _: has_channels_last_weight(coder.conv_out),
 )
 def _encoder_or_decoder(coder: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Every layer keeps the format that it is given."""
