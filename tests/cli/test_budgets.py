@@ -1,6 +1,7 @@
 """The speed budgets against the recorded times, and how budgets and errors reach the learner."""
 
 import json
+import math
 import re
 
 import pytest
@@ -20,7 +21,11 @@ CASES = {
     "13_backward_1_activation": "8192x5120 bf16 GEGLU erf",
     "13_backward_6_adaln": "4096x3072 bf16 AdaLN, all gradients",
     "13_backward_7_qk_norm_rope": "4608x24x128 bf16 QK-norm, FLUX.1",
+    "17_convolution_2_im2col": "1x256x256x256 im2col alone",
 }
+# The benchmarks time more than these graders do, such as the quantising. measure_budgets.py shows
+# that their budgets leave room.
+NOT_COMPARABLE = ["16 4", "16 5", "16 6", "16 7", "17 5", "18 4"]
 # Each of these is faster than the step before by enough for a time to tell them apart.
 GAINS = ["1 2", "1 3", "1 4", "2 2", "3 2", "3 4", "3 6", "4 2", "4 3", "5 2", "6 2", "7 2", "8 2"]
 GAINS += ["8 3", "11 3", "11 4", "11 5", "11 6", "11 7", "12 3", "12 4", "13 3"]
@@ -38,6 +43,8 @@ def is_recorded(rows, step):
 
 
 def recorded_speed(rows, step):
+    if step.arguments in NOT_COMPARABLE:
+        return math.inf
     case, times = results.ladder(rows, step)
     if step.id in CASES:
         case = CASES[step.id]

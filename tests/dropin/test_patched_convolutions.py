@@ -29,10 +29,6 @@ def _images(draw):
     return {"sample": draw(2, 3, 8, 12)}
 
 
-def _tiled(family, *sizes):
-    return dataclasses.replace(family, prepare=lambda model: model.enable_tiling(*sizes))
-
-
 # Sixteen channels are the fewest with which the kernel fuses a norm or its statistics.
 KL = FAMILIES["vae"].variant(_images, block_out_channels=(16, 32))
 WAN = FAMILIES["wan vae"].variant(_video(9), base_dim=16)
@@ -44,7 +40,6 @@ MODELS = {
     "vae tiled": FAMILIES["vae tiled"],
     "sdxl": FAMILIES["sdxl"],
     "wan vae": WAN,
-    "wan vae tiled": _tiled(WAN.variant(_video(5), base_dim=8), 8, 8, 4, 4),
     "ltx vae": LTX,
     "ltx vae conditioned": FAMILIES["ltx vae conditioned"],
     "ltx2 vae": Family("AutoencoderKLLTX2Video", _video(3)),
@@ -64,6 +59,7 @@ def _in_tiles_and_slices(name, shape, *sizes):
 
 
 TILED = {
+    "wan vae tiled": FAMILIES["wan vae tiled"],
     "ltx2 vae tiled": _in_tiles_and_slices("ltx2 vae", (3, 8, 24), 16, 16, 16, 8, 8, 8),
     "hunyuan vae tiled": _in_tiles_and_slices("hunyuan vae", (5, 8, 24), 16, 16, 16, 8, 8, 12),
     "cogvideox vae tiled": _in_tiles_and_slices("cogvideox vae", (9, 8, 24), 16, 16, 0.5, 0.5),
