@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -30,6 +31,15 @@ def pytest_collection():
 
 def pytest_sessionfinish():
     gc.freeze()  # Or pytest and Python would spend seconds collecting what the compiler has left.
+
+
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if sampled := item.get_closest_marker("sampled"):
+            if seen[item.function] % sampled.args[0]:
+                item.add_marker(pytest.mark.slow)
+            seen[item.function] += 1
 
 
 def pytest_runtest_setup(item):

@@ -62,6 +62,7 @@ def chosen(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ONE_HEAD_OF_128)
+@pytest.mark.sampled(3)
 def test_any_model_gets_both(name, chosen):
     family = family_of(name)
     model = family.build(BF16)
@@ -138,6 +139,7 @@ def test_the_first_steps_and_the_text_stay_dense(mode, chosen):
 
 
 @pytest.mark.parametrize("is_whole", [False, True])
+@pytest.mark.sampled(2)
 def test_it_compiles(is_whole):
     model = LONG.build(BF16)
     patch(model, attention="int8", sparsity=0.5)

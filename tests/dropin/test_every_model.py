@@ -37,7 +37,7 @@ def release(version):
 def is_chosen(name):
     """By a hash, so that a new class displaces no other. One that has no record is always run."""
     is_wanted = IS_WHOLE or IS_RECORDING or name not in RECORD["classes"]
-    return is_wanted or zlib.crc32(name.encode()) % 15 == 0
+    return is_wanted or zlib.crc32(name.encode()) % 30 == 0
 
 
 @pytest.fixture(scope="module")

@@ -210,6 +210,7 @@ def run_compiled_as_one_graph(family, model, dtype):
     return (first, eager, second), kernels
 
 
+@pytest.mark.slow  # test_patched_convolutions.py compiles a decoder on the simulator.
 @pytest.mark.parametrize("name", [x for x in MAIN_FAMILIES if x not in TRANSFORMER_FAMILIES])
 def test_a_whole_convolutional_model_compiles_to_one_graph(name):
     family = MAIN_FAMILIES[name]
@@ -222,6 +223,7 @@ def test_a_whole_convolutional_model_compiles_to_one_graph(name):
 @pytest.mark.usefixtures("tensor_core_kernels")
 # The stock forward of HunyuanVideo 1.5 branches on the values of its inputs.
 @pytest.mark.parametrize("name", [x for x in TRANSFORMER_FAMILIES if x != "hunyuan15"])
+@pytest.mark.sampled(4)
 def test_a_whole_transformer_compiles_to_one_graph(name):
     """One block of each kind: the compiler would take as long again to trace a second."""
     family = MAIN_FAMILIES[name].with_head_of_64().with_layers(1)

@@ -71,11 +71,13 @@ def assert_stock_layouts(family, prepare=lambda model: model):
 
 
 @pytest.mark.parametrize("name", [*MAIN_FAMILIES, "sd 1.5"])
+@pytest.mark.sampled(4)
 def test_hooks_see_the_stock_layouts(name):
     assert_stock_layouts(FAMILIES[name])
 
 
 @pytest.mark.parametrize("name", ["sdxl", "vae"])
+@pytest.mark.sampled(2)
 def test_hooks_see_the_stock_layouts_with_channels_last_weights(name):
     assert_stock_layouts(FAMILIES[name], lambda x: x.to(memory_format=torch.channels_last))
 

@@ -231,6 +231,7 @@ def test_a_weight_that_is_larger_than_the_unfolded_input_is_not_rearranged(monke
 
 
 @pytest.mark.parametrize("name", ["vae", "ltx vae"])
+@pytest.mark.sampled(2)
 def test_plans_and_torch_compile_give_the_result_of_the_first_call(name):
     model = MODELS[name].build(torch.float16)
     decoder, shape = model.decoder, (1, 4, 2, 3) if name == "vae" else (1, 4, 2, 2, 3)

@@ -88,6 +88,7 @@ def offload(model, level, **options):
 
 
 @pytest.mark.parametrize("level", ["leaf_level", "block_level"])
+@pytest.mark.sampled(2)
 def test_a_folder_for_offloading_serves_every_format_again_and_again(tmp_path, level):
     counts = []
     for format in ("int8", None, "fp8", "int8"):
@@ -112,6 +113,7 @@ def test_a_folder_for_offloading_serves_every_format_again_and_again(tmp_path, l
         pytest.param({"use_stream": True}, id="streams", marks=pytest.mark.gpu),
     ],
 )
+@pytest.mark.sampled(3)
 def test_weights_change_after_group_offloading(level, options):
     """With either option, a group keeps a copy of each parameter on the CPU."""
     resident, offloaded = models = FLUX.build(BF16), FLUX.build(BF16)

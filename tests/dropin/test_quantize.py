@@ -39,6 +39,7 @@ def dense_twin(family, model):
 
 
 @pytest.mark.parametrize("name", DENOISERS)
+@pytest.mark.sampled(4)
 def test_every_family_runs_in_8_bits_and_gets_plans(name):
     family = MAIN_FAMILIES[name].with_layers(1)
     exact, errors = family.run(family.build(BF16).float()), {}
@@ -218,6 +219,7 @@ def test_another_card_is_refused_and_the_switch_turns_it_off(monkeypatch):
     ],
     ids=["sequential", "model", "leaf", "block", "to", "fused qkv"],
 )
+@pytest.mark.sampled(2)
 def test_features_work_afterwards(enable):
     model = FLUX.build(BF16)
     quantize(model)
@@ -262,6 +264,7 @@ def _add_lora(model, size, **options):
 
 @pytest.mark.parametrize("fusing", [None, {}, {"safe_fusing": True}], ids=str)
 @pytest.mark.parametrize("is_first", [False, True], ids=["after", "before"])
+@pytest.mark.sampled(2)
 def test_a_lora_does_what_it_does_in_bf16(is_first, fusing):
     stock, model = FLUX.build(BF16), FLUX.build(BF16)
     without = FLUX.run(stock, BF16)

@@ -70,6 +70,7 @@ def test_a_lora_runs_in_our_gemm(name):
 @pytest.mark.wgmma
 @pytest.mark.usefixtures("kernels_at_any_size")
 @every_family
+@pytest.mark.sampled(2)
 def test_it_runs_in_8_bits(name):
     family = small(SAMPLED[name])
     exact, model = family.run(family.build(BF16).float()), family.build(BF16)
@@ -135,6 +136,7 @@ def test_a_block_leaves_torch_only_the_known_passes_over_the_stream(name):
 
 
 @pytest.mark.parametrize("family", [LTX2, HUNYUAN_VIDEO15], ids=["ltx2", "hunyuan15"])
+@pytest.mark.sampled(2)
 def test_its_repeated_blocks_compile_without_a_break(family):
     family = family.with_layers(1)
     model = family.build()

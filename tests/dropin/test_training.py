@@ -165,6 +165,7 @@ RECIPES = {
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.sampled(3)
 def test_bf16_gradients_are_as_accurate_as_stock(recipe):
     dtype, adapter_dtype, autocast = RECIPES[recipe]
 
@@ -277,6 +278,7 @@ def test_a_prompt_may_be_encoded_in_inference_mode(name, lora):
     [(FLUX, "aot_eager"), pytest.param(LTX, "inductor", marks=pytest.mark.gpu)],
     ids=["flux", "ltx"],
 )
+@pytest.mark.sampled(2)
 def test_compiled_training(family, backend):
     family = family.with_layers(1)
     model = with_lora(family)

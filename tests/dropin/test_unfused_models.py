@@ -36,6 +36,7 @@ def run_compiled(subject):
 @pytest.mark.wgmma
 @pytest.mark.usefixtures("kernels_at_any_size")
 @pytest.mark.parametrize("name", ["cosmos", "kandinsky5", "lumina2"])
+@pytest.mark.sampled(3)
 def test_patched_blocks_compile_to_as_few_graphs_as_stock(name, monkeypatch):
     full = BUILT_IN[name]
     config = full.config | TINY[full.class_name]
