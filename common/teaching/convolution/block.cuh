@@ -162,8 +162,8 @@ __device__ inline void store_tile(const Accumulator& acc, const Args& args, cons
     for (int i = 0; i < kAccSize; i += 2) {
       // As an offset from one of two addresses, so that the others need no registers.
       const Place first(tile, m, i % 4);
-      Bf16* const target =
-          output.at<Bf16>(tile.sample, 0, first.y, first.x) + first.channel + i / 4 * 8;
+      Bf16* const target = output.at<Bf16>(tile.sample, 0, first.y, first.x) + first.channel +
+                           std::int64_t{i / 4} * 8;
       const std::uint32_t pair = ElementTraits<Bf16>::pack(acc[m][i], acc[m][i + 1]);
       if (Place(tile, m, i).is_inside(args)) *reinterpret_cast<std::uint32_t*>(target) = pair;
     }

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from workbook_cli import WorkbookError
 from workbook_cli.base import display
-from workbook_cli.base.paths import ROOT
+from workbook_cli.base.paths import relative
 from workbook_cli.building import build, gpu
 from workbook_cli.building.gpu import Device
 from workbook_cli.commands import check
@@ -79,8 +79,9 @@ def profile(step: Step, solution: bool, requested: Device | None) -> bool:
         display.say("Nsight Compute did not run: it needs a GPU. These are the simulator's counts.")
         if step.is_slow:
             report = step.solution if solution else step.exercise
-            path = report.with_suffix(manifest.REPORT_SUFFIX).relative_to(ROOT)
-            display.say(f"Its report on the kernel as it is handed out is in {path}.")
+            path = relative(report.with_suffix(manifest.REPORT_SUFFIX))
+            kernel = "the solution" if solution else "the kernel as it is handed out"
+            display.say(f"Its report on {kernel} is in {path}.")
         return check.check([step], check.Request(solution, requested))
     display.say(sentence)
     module = grader.module_target(step, solution)
