@@ -67,7 +67,7 @@ def test_list_names_operators_only_where_there_are_several(capsys):
     exercises.list_steps(as_json=False)
     output = capsys.readouterr().out
     assert re.search(r"8_softmax .* softmax_backward", output)
-    assert len(re.findall(r"status +operator", output)) == 4
+    assert len(re.findall(r"status +operator", output)) == 5
 
 
 def test_check_grades_an_exercise_with_its_operators_suite(checkout):

@@ -28,8 +28,8 @@ MANIFEST = json.loads((target.REPOSITORY / "chapters/manifest.json").read_text()
 # The first two chapters have no function in ltx_kernels, and one of another kind has no kernel.
 GROUPS = [x["name"].partition("_")[2] for x in MANIFEST["chapters"][3:] if "kind" not in x]
 GROUPS.remove("practice")  # Nor has this one.
-WITH_WGMMA = {"gemm", "attention", "int8_gemm", "convolution"}
-ONLY_WITH_STEPS = {"32760x12x128 bf16 from positions"}
+WITH_WGMMA = {"gemm", "attention", "int8_gemm", "int8_attention", "convolution"}
+ONLY_WITH_STEPS = {"32760x12x128 bf16 from positions", "1x24x4608x4608x128 bf16 to codes"}
 
 
 @pytest.fixture(autouse=True)
@@ -68,17 +68,22 @@ def test_every_case_agrees_with_float64_and_keeps_its_recorded_name(dry_run, gro
 
 
 @pytest.mark.wgmma
-def test_the_steps_that_have_no_record_and_the_examples_give_the_right_result(tmp_path):
+def test_the_examples_give_the_right_result(tmp_path):
     build, output = target.PACKAGE_ROOT.parents[1], tmp_path / "rows.json"
     if not (build / "steps" / "cute_gemm.so").exists():
         pytest.skip("`./workbook test` fetches CUTLASS and builds the example")
-    command = [sys.executable, "-m", "benchmarks", build, output, "int8_gemm", "practice"]
-    command += ["examples", "--dry-run", "--steps"]
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks",
+        build,
+        output,
+        "examples",
+        "--dry-run",
+        "--steps",
+    ]
     subprocess.run(command, cwd=target.REPOSITORY / "tests", check=True)
-    chapters = [x for x in MANIFEST["chapters"] if x["name"] in ("15_int8_gemm", "18_practice")]
-    steps = [step for x in chapters for step in x["steps"] if "on_your_own" not in step["name"]]
-    timed = {row["impl"] for row in json.loads(output.read_text())["rows"]}
-    assert timed >= {"cute", *(f"step:{step['name']}" for step in steps)}
+    assert "cute" in {row["impl"] for row in json.loads(output.read_text())["rows"]}
 
 
 @pytest.mark.wgmma
@@ -95,7 +100,7 @@ def test_every_recorded_step_gets_arguments_that_give_the_right_result(tmp_path)
     subprocess.run(command, cwd=target.REPOSITORY / "tests", check=True)
     rows = json.loads(output.read_text())["rows"]
     assert steps_in(rows) >= steps_in(RECORDED)
-    assert cases_in(rows, "rope") >= ONLY_WITH_STEPS
+    assert {row["case"] for row in rows} >= ONLY_WITH_STEPS
 
 
 def test_a_wrong_last_element_fails_its_case_and_no_other(dry_run, monkeypatch):
