@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from diffusers.models.attention import BasicTransformerBlock
+from diffusers.models.attention import BasicTransformerBlock, FeedForward
 from diffusers.models.attention_dispatch import attention_backend, dispatch_attention_fn
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -259,7 +259,7 @@ def test_a_checkpoint_within_attention(is_reentrant):
 
 
 def test_our_backend_in_a_small_lone_attention_takes_one_path_in_every_call(monkeypatch):
-    monkeypatch.setattr(thresholds, "MIN_LONE_ATTENTION_FLOPS", 2**34)
+    monkeypatch.setattr(thresholds, "MIN_INTERCEPTED_ATTENTION_FLOPS", 2**34)
     family = FAMILIES["ltx"].with_head_of_64().with_layers(1)
     model = family.build(BF16)
     attn = model.transformer_blocks[0].attn1
@@ -268,6 +268,35 @@ def test_our_backend_in_a_small_lone_attention_takes_one_path_in_every_call(monk
     with attention_backend(register_attention_backend()):
         assert torch.equal(family.run(model, BF16), family.run(model, BF16))
     assert report.flop_shares["attention"] == 1
+
+
+@pytest.mark.parametrize(
+    ("head_size", "options", "share"),
+    [(64, {}, 0), (264, {}, 1), (64, {"attention": "int8"}, 1)],
+    ids=["plain", "wide heads", "with a choice"],
+)
+def test_a_lone_attention_must_gain_what_finding_it_costs(head_size, options, share, monkeypatch):
+    class OneHead(nn.Module):
+        def forward(self, x):
+            return F.scaled_dot_product_attention(x, x, x)
+
+    monkeypatch.setattr(thresholds, "MIN_INTERCEPTED_ATTENTION_FLOPS", 2**34)
+    model, x = OneHead(), drawing(BF16)(1, 1, 24, head_size)
+    expected = model(x.float())
+    report = patch(model, **options)
+    assert all(relative_error(model(x), expected) < 0.01 for _ in range(2))
+    assert report.flop_shares == {"attention": share}
+
+
+def test_a_short_product_runs_our_kernel_in_a_block_but_not_alone(monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.setattr(thresholds, "SHORT_K", range(32, 65))
+    x = drawing(BF16)(1, 16, 32)
+    for layer, share in ((nn.Linear(32, 64), 0), (FeedForward(32, 32, 2, 0.0, "gelu"), 1)):
+        model = randomised(layer)
+        expected, report = model(x.float()), patch(model.to(BF16))
+        assert relative_error(model(x), expected) < 0.01
+        assert report.flop_shares == {"Linear": share}
 
 
 def test_attention_is_looked_for_again_when_transformers_is_told_to_use_it():

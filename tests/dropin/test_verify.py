@@ -323,6 +323,12 @@ def test_inputs_that_the_stock_model_rejects(verify, saved):
     assert (status, "the stock model does not take the inputs" in err) == (2, True)
 
 
+def test_a_kernel_that_starts_early_is_not_charged_for_its_wait():
+    spans = [("after a gap", 150, 170), ("first", 0, 100), ("waits for it", 10, 105)]
+    times = dict(profiling.without_overlap(spans))
+    assert times == {"first": 100, "waits for it": 5, "after a gap": 20}
+
+
 def test_kernels_are_summed_by_name_and_by_kind():
     launches = [
         ("nvjet_tst_256x128_64x4_1x2_h_bz_coopA_bias_TNT", 3000),

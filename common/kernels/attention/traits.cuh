@@ -56,7 +56,8 @@ struct KernelTraits {
   /// Stages in the pipeline through which tiles of K and of V pass alternately.
   static constexpr int kKvStages = kSize == 64 ? 8 : kSize > 128 ? 4 : kHasBias ? 6 : 5;
   /// Blocks in a cluster. They take neighbouring tiles of Q, and share K and V by multicast.
-  static constexpr int kClusterBlocks = kForVideo ? 2 : 1;
+  /// The rows of a head of 72 straddle cache lines, so one block's TMA cannot load them in time.
+  static constexpr int kClusterBlocks = kForVideo || kSize == 80 ? 2 : 1;
   /// Whether a warp skips rescaling by 1, which is nearly all rescaling when the keys are many.
   static constexpr bool kSkipsRescaling = kForVideo;
   /// Registers of a consumer's thread.

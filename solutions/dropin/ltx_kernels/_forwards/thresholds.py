@@ -12,6 +12,9 @@ MIN_MACS = 2**32
 #: A tall GEMM fills the SMs with fewer, if it has this M and this many outputs (M * N).
 MIN_TALL_M = 2048
 MIN_TALL_OUTPUTS = 2**20
+#: With a K in this range and at least such an N, even few tiles end within microseconds. Our launch
+#: then saves the host more time than cuBLAS's kernel would save the GPU.
+SHORT_K = range(320, 1281)
 #: With a shorter N or K, quantising the input costs more than the 8-bit product saves.
 MIN_QUANTISED_SIDE = 128
 #: With fewer queries in a head, much of a tile would be idle.
@@ -23,9 +26,9 @@ MIN_INT8_TOKENS = 3072
 #: With fewer, a row has too few blocks to pay for choosing among them.
 MIN_SPARSE_TOKENS = 4096
 #: With fewer tiles of 256 pixels by 96 channels, a convolution leaves many SMs idle.
-MIN_CONVOLUTION_TILES = 90
+MIN_CONVOLUTION_TILES = 50
 #: From so many output channels on, cuDNN does better with few pixels. Ours needs more tiles.
-WIDE_CONVOLUTION = 1024
+WIDE_CONVOLUTION, WIDE_CONVOLUTION_FACTOR = 1024, 2.7
 #: With a smaller share of its patches inside the image, it spends too much on the rest.
 MIN_PATCH_FILL = 0.65
 #: GroupNorm finds fewer elements in L2, so it gains nothing from a convolution's statistics.
@@ -34,9 +37,13 @@ MIN_STATISTICS_ELEMENTS = 2**22
 # A lone layer is one that stock code calls. It has no plan, so our checks cost it some 30 us of
 # Python on each call. These sizes give the GPU about that much work to hide them behind.
 MIN_LONE_ATTENTION_FLOPS = 2**34
+#: To find the call in an attention module, we see each of its calls of torch: some 300 us in all.
+MIN_INTERCEPTED_ATTENTION_FLOPS = 3 * 2**36
+#: For wider heads torch has only a kernel of less than half our speed, which pays for that.
+MAX_CUDNN_HEAD_SIZE = 256
 #: For a norm or an activation that is one kernel in torch too. The simulator takes no time.
 MIN_LONE_ELEMENTS = 2**25 if DEVICE_TYPE == "cuda" else 0
 #: Of a convolution's input.
 MIN_LONE_CONVOLVED = 2**22
-#: Of a Linear's weight. A smaller one is read in less time than a launch takes.
-MIN_LONE_WEIGHTS = 2**22
+#: Of a Linear's weight, with at most SMALL_M rows. Our quicker launch then pays for our checks.
+MIN_LONE_WEIGHTS = 2**19

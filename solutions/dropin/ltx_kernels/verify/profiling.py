@@ -1,8 +1,9 @@
 """Where the GPU spends the time of one forward pass."""
 
 import dataclasses
+import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
@@ -30,11 +31,19 @@ def profile(run: Callable[[], object]) -> list[Kernel]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         run()
         torch.cuda.synchronize()
-    return by_name(
-        (event.name, event.time_range.elapsed_us())
-        for event in profiler.events()
-        if event.device_type.name == "CUDA"
-    )
+    events = (event for event in profiler.events() if event.device_type.name == "CUDA")
+    return by_name(without_overlap((x.name, x.time_range.start, x.time_range.end) for x in events))
+
+
+def without_overlap(spans: Iterable[tuple[str, float, float]]) -> Iterator[tuple[str, float]]:
+    """Each launch's name and time, from its start and end, less what an earlier one covers.
+
+    With programmatic dependent launch, a kernel starts early and waits for the one before it.
+    """
+    busy_until = -math.inf
+    for name, start, end in sorted(spans, key=lambda span: span[2]):
+        yield name, end - max(start, busy_until)
+        busy_until = end
 
 
 def by_name(launches: Iterable[tuple[str, float]]) -> list[Kernel]:

@@ -20,6 +20,7 @@ from ..usage import CALLS, LINEAR, USAGE, Usage, count, count_call, count_traini
 from .fused.linear_layers import (
     LinearLayer,
     ScaledLinear,
+    fills_the_card,
     read_lora_linear,
     read_torchao,
     unsupported_inference_reason,
@@ -92,7 +93,7 @@ def _decide_and_run(module: Any, input: Tensor, signature: object) -> Any:
     if not reason:
         reason = (
             TOO_SMALL
-            if _is_small_gemv(layer, input)
+            if _is_too_small_alone(layer, input)
             else unsupported_inference_reason(layer, input)
         )
         if signature is not None and reason == TOO_SMALL:  # Nothing but the size then matters.
@@ -107,10 +108,14 @@ def _decide_and_run(module: Any, input: Tensor, signature: object) -> Any:
     return type(module).forward(module, input)
 
 
-def _is_small_gemv(layer: LinearLayer, input: Tensor) -> bool:
+def _is_too_small_alone(layer: LinearLayer, input: Tensor) -> bool:
+    """Without a plan, our checks take what our launch would save the host."""
     m = math.prod(input.shape[:-1])
-    is_gemv = is_static(m) and m <= thresholds.SMALL_M
-    return is_gemv and layer.weight.numel() < thresholds.MIN_LONE_WEIGHTS
+    if not is_static(m):
+        return False
+    if m <= thresholds.SMALL_M:
+        return layer.weight.numel() < thresholds.MIN_LONE_WEIGHTS
+    return not fills_the_card(m, *layer.weight.shape)
 
 
 def _other_linear(module: Any, /, *args: Any, **kwargs: Any) -> Any:

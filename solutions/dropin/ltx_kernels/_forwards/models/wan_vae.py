@@ -41,8 +41,9 @@ from ..layers.fused.memory_format import (
     has_channels_last_weight,
     like_convolution,
 )
-from ..layers.fused.plain import is_ours, is_plain, unsupported_operands_reason
+from ..layers.fused.plain import is_ours, is_plain, unsupported_operands_reason, weight_and_bias
 from ..replacement import Replacement
+from ..usage import count_call
 
 _WAN = "diffusers.models.autoencoders.autoencoder_kl_wan"
 _QWEN = "diffusers.models.autoencoders.autoencoder_kl_qwenimage"
@@ -102,7 +103,10 @@ def _causal_convolution(conv: Any, x: Tensor, cache_x: Tensor | None = None) -> 
 def _read_layer(conv: Any, video: Tensor, earlier: Tensor | None) -> KernelConvolution | None:
     """The layer, if our kernel runs it. That reads `earlier` in place, and skips zero frames."""
     width, _, height, _, frames, _ = conv._padding
-    layer = KernelConvolution.of(conv, ((frames, 0), height, width), padding_mode="zeros")
+    if (frames, height, width, *conv.stride) == (_CACHED_FRAMES, 1, 1, 1, 1, 1):  # Nearly all are.
+        layer = KernelConvolution(conv, *weight_and_bias(conv), _BLOCK_GEOMETRY)
+    else:
+        layer = KernelConvolution.of(conv, ((frames, 0), height, width), padding_mode="zeros")
     cache = earlier if frames else None
     if cache is not None and (unsupported_operands_reason(video, cache) or cache.shape[2] > frames):
         return None
@@ -171,12 +175,13 @@ def _read_half(
     """A norm of `block` and the convolution after it, if our kernels run both."""
     if not (_is_ours(norm, "RMS_norm") and _is_ours(conv, "CausalConv3d")):
         return None
-    fused = NormAndSilu(norm.gamma.flatten(), _NORMALIZE_EPS, None, clamp=True)
+    gamma = norm.gamma
+    fused = NormAndSilu(gamma.flatten(), _NORMALIZE_EPS, None, clamp=True)
     layer = _read_layer(conv, video, earlier)
     if (
         layer is not None
         and layer.geometry == _BLOCK_GEOMETRY
-        and (norm.gamma.dim(), norm.scale) == (4, conv.in_channels**0.5)
+        and (gamma.dim(), norm.scale) == (4, conv.in_channels**0.5)
         and fused.can_replace(block.nonlinearity, dropout, video, conv.in_channels)
     ):
         return fused, layer
@@ -190,26 +195,35 @@ def _fused_block(block: Any, x: Tensor, skip: Tensor, cache: Any, index: Any) ->
     """
     caches = [None, None] if cache is None else cache[index[0] : index[0] + 2]
     step = x.shape[2] if cache is None or torch.compiler.is_compiling() else _CACHED_FRAMES
-    first = _read_half(block, block.norm1, None, block.conv1, x[:, :, :step], caches[0])
-    second = _read_half(block, block.norm2, block.dropout, block.conv2, x[:, :, :step], caches[1])
+    parts = _split_frames(x, step)
+    first = _read_half(block, block.norm1, None, block.conv1, parts[0], caches[0])
+    second = _read_half(block, block.norm2, block.dropout, block.conv2, parts[0], caches[1])
     if first is None or second is None or not fits_residual(second[1], x, skip):
         return None
-    dispatch_call(block.conv1, "")
-    dispatch_call(block.conv2, "")
     (norm1, conv1), (norm2, conv2) = first, second
+    count_call(conv1.module)
+    count_call(conv2.module)
     result = empty_channels_last(skip, *skip.shape)
-    for start in range(0, x.shape[2], step):
-        part = slice(start, start + step)
-        normed = norm1.run(x[:, :, part])
+    skips, outs = _split_frames(skip, step), _split_frames(result, step)
+    for part, residual, out in zip(parts, skips, outs, strict=True):
+        normed = norm1.run(part)
         hidden = conv1.run(normed, cache=caches[0], norm=norm2)
         if cache is not None:
             cache[index[0]] = caches[0] = _as_cache(normed, caches[0])
-        conv2.run(hidden, cache=caches[1], residual=skip[:, :, part], out=result[:, :, part])
+        conv2.run(hidden, cache=caches[1], residual=residual, out=out)
         if cache is not None:
             cache[index[0] + 1] = caches[1] = _as_cache(hidden, caches[1])
     if cache is not None:
         index[0] += 2
     return result
+
+
+def _split_frames(video: Tensor, step: int) -> list[Tensor]:
+    """In a video's first chunk the GPU waits for Python, so this makes no needless view."""
+    frames = video.shape[2]
+    return (
+        [video] if frames <= step else [video[:, :, x : x + step] for x in range(0, frames, step)]
+    )
 
 
 def _as_cache(video: Tensor, earlier: Tensor | None) -> Tensor:

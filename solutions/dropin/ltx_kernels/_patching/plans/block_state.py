@@ -1,12 +1,13 @@
 """Notices any change to a block that would make our forward decide otherwise.
 
 Hooks, adapters, their scalings, processors and settings are all attributes of the block's modules,
-or entries of containers that those hold. So the attributes are compared with copies, as are those
-of their classes and files. Those loops run in C. Weights are not compared: each replay is given the
-present ones, so they may be trained, swapped or moved.
+or entries of containers that those hold. So the attributes are compared with copies, in loops that
+run in C. Those of their classes and files are compared only after their dict has been written to.
+Weights are not compared: each replay is given the present ones, so they may be trained or swapped.
 """
 
 import functools
+import gc
 import re
 import sys
 import weakref
@@ -16,6 +17,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
+from torch._C._dynamo.guards import dict_version
 
 from ..._forwards.dispatch import PLAIN_TYPES
 from ..._forwards.layers.fused.lora import is_plain_lora
@@ -78,6 +80,9 @@ class BlockState:
         guards = [vars(x)[USAGE].guards for x in modules if USAGE in vars(x)]
         for owner in {owner for each in guards for owner, _, _ in each.helpers}:
             self._code.append(vars(owner))
+        # A class shows its dict only through a proxy, which has no version.
+        self._code = [x if type(x) is dict else gc.get_referents(x)[0] for x in self._code]
+        self._code_versions = list(map(dict_version, self._code))
         self._code_copies = list(map(dict, self._code))
 
         members = self._read_members()
@@ -96,7 +101,7 @@ class BlockState:
             is_same = (
                 not any(self._empty)
                 and self._live == self._copies
-                and (self._code == self._code_copies or self._accept_bookkeeping())
+                and self._has_same_code()
                 and type(block) is self._class
                 and list(map(type, members)) == self._types
                 and list(map(id, compress(members, self._is_module))) == self._module_ids
@@ -107,14 +112,23 @@ class BlockState:
             return None
         return compress(members, self._is_weight) if is_same else None
 
-    def _accept_bookkeeping(self) -> bool:
-        """Whether only such names have changed as torch.compile leaves in every file and class
-        that it passes, for any model. If so, they are taken into the copies."""
+    def _has_same_code(self) -> bool:
+        """Whether at most such names have changed as torch.compile leaves in every file and class
+        that it passes, for any model. Those are taken into the copies."""
+        versions = list(map(dict_version, self._code))
+        if versions == self._code_versions:
+            return True
         pairs = zip(self._code, self._code_copies, strict=True)
-        changed = {x for new, old in pairs for x in {*new, *old} if new.get(x) is not old.get(x)}
+        changed = {
+            name
+            for new, old in pairs
+            if new != old
+            for name in {*new, *old}
+            if new.get(name) is not old.get(name)
+        }
         if not all(_BOOKKEEPING.fullmatch(name) and name not in _CALLING for name in changed):
             return False
-        self._code_copies = list(map(dict, self._code))
+        self._code_versions, self._code_copies = versions, list(map(dict, self._code))
         return True
 
     def _read_members(self) -> list[Any]:

@@ -1,6 +1,5 @@
 """Decides for each call of a block whether to replay a plan, record one, or just run."""
 
-import contextlib
 import dataclasses
 import functools
 import threading
@@ -105,9 +104,10 @@ class Planner:
     def __call__(
         self, forward: Forward, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        arguments = None
-        with contextlib.suppress(UnknownArgumentError):
+        try:
             arguments = Arguments(args, kwargs, allow_lists=False)  # A forward may change a list.
+        except UnknownArgumentError:
+            arguments = None
         if arguments is None or not arguments.tensors:
             return forward(block, *args, **kwargs)
         key = arguments.key, *context.key_of(arguments.tensors)

@@ -181,7 +181,7 @@ def unsupported_shape_reason(
         math.ceil(width / side) * math.ceil(height * side / _PATCH_PIXELS) for side in _PATCH_WIDTHS
     )
     fewest = thresholds.MIN_CONVOLUTION_TILES * (
-        1.5 if weight[0] >= thresholds.WIDE_CONVOLUTION else 1
+        thresholds.WIDE_CONVOLUTION_FACTOR if weight[0] >= thresholds.WIDE_CONVOLUTION else 1
     )
     is_full = height * width >= thresholds.MIN_PATCH_FILL * patches * _PATCH_PIXELS
     return "" if tiles >= fewest and is_full else thresholds.TOO_SMALL

@@ -153,7 +153,7 @@ def unsupported_gemm_reason(layer: LinearLayer, input: Tensor, tail: Tensor | No
     """
     m, (n, k) = math.prod(input.shape[:-1]), layer.weight.shape
     has_rival = layer.scaling is None  # cuBLAS would first need a dense weight.
-    if has_rival and is_static(m) and m > thresholds.SMALL_M and not _fills_the_card(m, n, k):
+    if has_rival and is_static(m) and m > thresholds.SMALL_M and not _beats_cublas(m, n, k):
         return TOO_SMALL
     if input.dtype == torch.float32:
         return "it is fp32"
@@ -170,7 +170,12 @@ def unsupported_gemm_reason(layer: LinearLayer, input: Tensor, tail: Tensor | No
     return str(unsupported_wgmma_reason(input.device))
 
 
-def _fills_the_card(m: int, n: int, k: int) -> bool:
+def _beats_cublas(m: int, n: int, k: int) -> bool:
+    short = thresholds.SHORT_K
+    return fills_the_card(m, n, k) or (short.start <= k < short.stop and n >= short.start)
+
+
+def fills_the_card(m: int, n: int, k: int) -> bool:
     is_tall = m >= thresholds.MIN_TALL_M and m * n >= thresholds.MIN_TALL_OUTPUTS
     return m >= thresholds.MIN_M and (is_tall or m * n * k >= thresholds.MIN_MACS)
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from ...._operators.autograd import NEEDS_GRADIENT
+from ... import thresholds
 from ...attention_choice import AttentionChoice, choice_of
 from ...dispatch import PLAIN_TYPES, is_training
 from ...interception import OwnMode, own_mode
@@ -53,6 +54,11 @@ class SdpaMode(OwnMode):
             count_attention(self.owner, reason, flops)
         self.outcomes.append((reason, flops))
 
+    def _min_flops_for(self, head_size: int) -> int:
+        is_wide = head_size > thresholds.MAX_CUDNN_HEAD_SIZE
+        lone = thresholds.MIN_LONE_ATTENTION_FLOPS
+        return min(self._min_flops, lone) if is_wide else self._min_flops
+
     def _attend(
         self,
         query: Tensor,
@@ -74,7 +80,7 @@ class SdpaMode(OwnMode):
         # Context parallelism attends within an autograd Function, even in inference.
         may_train = self._may_train or torch.is_grad_enabled()
         is_trained = may_train and is_training(*tensors, attn_mask)
-        if is_static(flops) and flops < self._min_flops:
+        if is_static(flops) and flops < self._min_flops_for(query.shape[-1]):
             reason = TOO_SMALL
         elif is_trained and _autograd_state() != self._entered_with:
             reason = "its backward pass may compute it again, outside our forward"
