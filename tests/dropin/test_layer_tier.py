@@ -299,6 +299,15 @@ def test_a_short_product_runs_our_kernel_in_a_block_but_not_alone(monkeypatch):
         assert report.flop_shares == {"Linear": share}
 
 
+@pytest.mark.parametrize(("rows", "share"), [(128, 0), (250, 1), (257, 0)])
+def test_a_lone_linear_must_fill_its_tiles(rows, share, monkeypatch):
+    monkeypatch.setattr(thresholds, "MIN_LONE_ROW_FILL", 0.975)
+    model, x = randomised(nn.Linear(16, 16)), drawing(BF16)(rows, 16)
+    expected, report = model(x.float()), patch(model.to(BF16))
+    assert all(relative_error(model(x), expected) < 0.01 for _ in range(2))
+    assert report.flop_shares == {"Linear": share}
+
+
 def test_attention_is_looked_for_again_when_transformers_is_told_to_use_it():
     config = transformers.CLIPTextConfig(**ENCODERS["CLIPTextModel"][0])
     attention = transformers.models.clip.modeling_clip.CLIPAttention(config).to(DEVICE, BF16)

@@ -1,13 +1,14 @@
 """Notices code that intercepts or records the functions of torch whose work our kernels do."""
 
+import functools
 import inspect
-from operator import itemgetter
 from types import ModuleType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch._C import _get_tracing_state, _len_torch_function_stack
+from torch._C._dynamo.guards import dict_version
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import (
     TorchFunctionMode,
@@ -51,7 +52,7 @@ def _is_torchs(owner: ModuleType, name: str) -> bool:
 
 
 _ORIGINALS = tuple(getattr(*each) if _is_torchs(*each) else None for each in WATCHED)
-_read_functional, _read_torch = itemgetter(*_IN_FUNCTIONAL), itemgetter(*_IN_TORCH)
+_FUNCTIONAL_NAMES, _TORCH_NAMES = vars(F), vars(torch)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -60,6 +61,12 @@ def _unsupported_functions_reason() -> str:
         if not _is_torchs(owner, name):
             return f"other code has replaced {owner.__name__}.{name}"
     return ""
+
+
+@functools.lru_cache(maxsize=1)
+def _reason_at(*_versions: int) -> str:
+    """The answer holds until one of the two dicts is written to, which changes its version."""
+    return str(_unsupported_functions_reason())
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -115,8 +122,7 @@ def unsupported_context_reason() -> str:
         # torch.compile guards on each of these comparisons.
         pairs = zip(WATCHED, _ORIGINALS, strict=True)
         is_unchanged = all(getattr(*place) is original for place, original in pairs)
-    elif _get_tracing_state() is not None:
+        return "" if is_unchanged else str(_unsupported_functions_reason())
+    if _get_tracing_state() is not None:
         return "the model is being exported"
-    else:
-        is_unchanged = _read_functional(F.__dict__) + _read_torch(torch.__dict__) == _ORIGINALS
-    return "" if is_unchanged else str(_unsupported_functions_reason())
+    return _reason_at(dict_version(_FUNCTIONAL_NAMES), dict_version(_TORCH_NAMES))

@@ -45,5 +45,7 @@ MAX_CUDNN_HEAD_SIZE = 256
 MIN_LONE_ELEMENTS = 2**25 if DEVICE_TYPE == "cuda" else 0
 #: Of a convolution's input.
 MIN_LONE_CONVOLVED = 2**22
+#: The share of its tiles' rows that a Linear fills. With no epilogue, ours gains no more than this.
+MIN_LONE_ROW_FILL = 0.975
 #: Of a Linear's weight, with at most SMALL_M rows. Our quicker launch then pays for our checks.
 MIN_LONE_WEIGHTS = 2**19

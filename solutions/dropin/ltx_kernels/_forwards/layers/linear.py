@@ -32,6 +32,7 @@ from .fused.plain import is_from_torch, is_static, weight_and_bias
 
 _TORCH_FORWARD = nn.Linear.forward if is_from_torch(nn.Linear.forward, nn.Linear) else None
 _SMALL = LINEAR, TOO_SMALL
+_TILE_ROWS = 256  # workbook::gemm::kClusterM
 _OTHER_FORWARD = "its class has another forward than torch's, as a quantiser's has"
 
 
@@ -91,10 +92,8 @@ def _decide_and_run(module: Any, input: Tensor, signature: object) -> Any:
             count_call(module)
             return resolve(defer_layer(scaled, input))
     if not reason:
-        reason = (
-            TOO_SMALL
-            if _is_too_small_alone(layer, input)
-            else unsupported_inference_reason(layer, input)
+        reason = _unsupported_lone_reason(layer, input) or unsupported_inference_reason(
+            layer, input
         )
         if signature is not None and reason == TOO_SMALL:  # Nothing but the size then matters.
             getattr(module, USAGE).remember(input.numel(), layer.flops(input))
@@ -108,14 +107,17 @@ def _decide_and_run(module: Any, input: Tensor, signature: object) -> Any:
     return type(module).forward(module, input)
 
 
-def _is_too_small_alone(layer: LinearLayer, input: Tensor) -> bool:
+def _unsupported_lone_reason(layer: LinearLayer, input: Tensor) -> str:
     """Without a plan, our checks take what our launch would save the host."""
     m = math.prod(input.shape[:-1])
     if not is_static(m):
-        return False
+        return ""
     if m <= thresholds.SMALL_M:
-        return layer.weight.numel() < thresholds.MIN_LONE_WEIGHTS
-    return not fills_the_card(m, *layer.weight.shape)
+        return TOO_SMALL if layer.weight.numel() < thresholds.MIN_LONE_WEIGHTS else ""
+    if not fills_the_card(m, *layer.weight.shape):
+        return TOO_SMALL
+    is_full = m >= thresholds.MIN_LONE_ROW_FILL * math.ceil(m / _TILE_ROWS) * _TILE_ROWS
+    return "" if is_full else "its rows would leave too much of our tiles empty"
 
 
 def _other_linear(module: Any, /, *args: Any, **kwargs: Any) -> Any:

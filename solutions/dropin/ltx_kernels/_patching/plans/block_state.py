@@ -11,7 +11,7 @@ import gc
 import re
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from itertools import chain, compress
 from types import FunctionType, MethodType
 from typing import Any
@@ -71,7 +71,7 @@ class BlockState:
         self._live: list[Any] = []
         self._copies: list[Any] = []
         self._members: list[dict[str, Any]] = []
-        self._code: list[Mapping[str, Any]] = []  # The attributes of classes and of files.
+        self._code: list[Any] = []  # The attributes of classes and of files.
         processors = [vars(x)["processor"] for x in modules if "processor" in vars(x)]
         for holder in (*modules, *processors):
             self._watch_attributes(holder, _WRAPPERS if holder is block else ())
