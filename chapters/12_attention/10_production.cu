@@ -565,7 +565,7 @@ cudaError_t launch_with(const Args& args, cudaStream_t stream) {
   int multiprocessors = 0;
   for (const cudaError_t status :
        {make_tensor_maps<T, Traits>(params), count_multiprocessors(multiprocessors),
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes)}) {
+        allow_shared_bytes(kernel, kSharedBytes)}) {
     if (status != cudaSuccess) return status;
   }
   multiprocessors -= multiprocessors % kClusterBlocks;

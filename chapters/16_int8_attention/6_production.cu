@@ -404,8 +404,7 @@ cudaError_t launch_as(const Args& args, cudaStream_t stream) {
        {make_map(params.query, args.codes.query, query_tiles, kTile),
         make_map(params.key, args.codes.key, params.key_tiles, kTile),
         make_map(params.value, args.codes.value, params.key_tiles, kValueRows),
-        count_multiprocessors(multiprocessors),
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes)}) {
+        count_multiprocessors(multiprocessors), allow_shared_bytes(kernel, kSharedBytes)}) {
     if (status != cudaSuccess) return status;
   }
   // Rows of blocks differ in length. With a block for each, the hardware deals them out evenly.

@@ -298,7 +298,7 @@ cudaError_t launch_as(const Args& args, cudaStream_t stream) {
                           ? convolution_kernel<T, TileEpilogue<T, kMinSubtiles, 4>>
                           : convolution_kernel<T, TileEpilogue<T, 5, kMaxSubtiles>>;
   constexpr int kSharedBytes = kPipelineBytes + 8 * kRowBytes;  // Room to align the stages.
-  status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes);
+  status = allow_shared_bytes(kernel, kSharedBytes);
   if (status != cudaSuccess) return status;
   status = launch_pdl(kernel, std::min<std::int64_t>(scheduler.tiles, multiprocessors), kThreads,
                       stream, params, 0, kSharedBytes);

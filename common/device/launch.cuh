@@ -10,6 +10,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <set>
+#include <utility>
 
 #include "device/architecture.cuh"
 
@@ -50,6 +52,20 @@ static inline bool has_shared_memory(std::size_t bytes) {
           cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device) ==
               cudaSuccess &&
           bytes <= static_cast<std::size_t>(limit));
+}
+
+/// Lets @p kernel have @p bytes of dynamic shared memory, which must be the same in every call.
+/// Telling the driver takes a fifth as long as a launch, so each thread does it once for each card.
+template <typename Args>
+static cudaError_t allow_shared_bytes(void (*kernel)(Args), int bytes) {
+  static thread_local std::set<std::pair<int, std::uintptr_t>> allowed;
+  std::pair key{0, reinterpret_cast<std::uintptr_t>(kernel)};
+  if (const cudaError_t status = cudaGetDevice(&key.first)) return status;
+  if (allowed.contains(key)) return cudaSuccess;
+  const cudaError_t status =
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
+  if (status == cudaSuccess) allowed.insert(key);
+  return status;
 }
 
 /**

@@ -89,8 +89,7 @@ cudaError_t launch_tiles(void (*kernel)(KernelParams), KernelParams& params, cud
   params.lag = params.k_tiles > params.stages ? params.stages - 1 : 0;
 
   constexpr int kSharedBytes = kPipelineBytes + kSwizzleAtomBytes;  // Room to align the stages.
-  const cudaError_t status =
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes);
+  const cudaError_t status = allow_shared_bytes(kernel, kSharedBytes);
   if (status != cudaSuccess) return status;
   return launch_pdl(kernel, std::int64_t{params.scheduler.clusters} * kClusterBlocks, kThreads,
                     stream, params, kClusterBlocks, kSharedBytes);
