@@ -55,7 +55,7 @@ static inline bool has_shared_memory(std::size_t bytes) {
 }
 
 /// Lets @p kernel have @p bytes of dynamic shared memory, which must be the same in every call.
-/// Telling the driver takes a fifth as long as a launch, so each thread does it once for each card.
+/// The driver remembers it, so each thread tells it only once for each card.
 template <typename Args>
 static cudaError_t allow_shared_bytes(void (*kernel)(Args), int bytes) {
   static thread_local std::set<std::pair<int, std::uintptr_t>> allowed;

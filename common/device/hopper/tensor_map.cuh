@@ -33,6 +33,8 @@ consteval CUtensorMapDataType tensor_map_type() {
 
 /**
  * @brief Describes the elements of type @p T at @p data, for copies to and from swizzled tiles.
+ *
+ * It takes some 60 ns, and a launch takes 4 us, so no caller keeps a map.
  * @tparam kRowBytes The width of the swizzle, and of a box.
  * @param axes The innermost first, whose box has @p kRowBytes. @p data and the strides are
  *        multiples of 16 bytes.
