@@ -110,7 +110,10 @@ def test_a_compiled_model_notices_a_replaced_function(monkeypatch):
     torch.testing.assert_close(model(x), stock(x))
     monkeypatch.setattr(F, "layer_norm", lambda x, *_: 3 * x)
     torch.testing.assert_close(model(x), stock(x))
-    assert {"kernel", "other code has replaced torch.nn.functional.layer_norm"} <= {*report.traced}
+    assert list(report.traced) == [
+        "kernel",
+        "other code has replaced torch.nn.functional.layer_norm",
+    ]
 
 
 @pytest.mark.parametrize("name", ["flux", "sdxl"])

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import _get_tracing_state, _is_any_autocast_enabled, _len_torch_function_stack
+from torch._C import _get_tracing_state, _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
@@ -20,7 +20,7 @@ from . import thresholds
 from .deferred_norm import call_with_values, stand_in
 from .interception import outside_own_mode, unsupported_context_reason
 from .replacement import Forward, with_own_code
-from .usage import CALLS, USAGE, count_call, count_training
+from .usage import CALLS, USAGE, count, count_call, count_training
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 PLAIN_TYPES = (Tensor, nn.Parameter)
@@ -163,12 +163,12 @@ def inference_only(unsupported_call_reason: Callable[..., str]) -> Callable[[For
 
 def unless_compiled(ours: Forward) -> Forward:
     """For a lone norm or activation. torch.compile can fuse the stock one with its neighbours."""
-    outside = outside_own_mode(ours)
+    ours = outside_own_mode(ours)
 
     def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return call_with_values(stock_forward(module), (module, *args), kwargs)
-        return (outside if _len_torch_function_stack() else ours)(module, *args, **kwargs)
+        return ours(module, *args, **kwargs)
 
     return with_own_code(forward, ours)
 
@@ -185,8 +185,7 @@ def unless_small(ours: Forward) -> Forward:
             and type(args[0]) is Tensor
             and args[0].numel() < thresholds.MIN_LONE_ELEMENTS
         ):
-            if (usage := module.__dict__.get(USAGE)) is not None:
-                usage.counts[CALLS, thresholds.TOO_SMALL] += 1
+            count(module, CALLS, thresholds.TOO_SMALL)
             return type(module).forward(module, *args, **kwargs)
         return ours(module, *args, **kwargs)
 

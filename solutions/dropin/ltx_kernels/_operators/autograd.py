@@ -96,10 +96,7 @@ def differentiable(operator: Any, backward: Operator, setup_context: Operator) -
             return operator(*arguments)
         if torch.is_grad_enabled() and needs_gradient(*arguments):
             return as_one_step(function.apply, *arguments)
-        if one_step_recorder.record is not None:
-            return as_one_step(below_autograd, *arguments)
-        with _AutoDispatchBelowAutograd():
-            return operator(*arguments)
+        return as_one_step(below_autograd, *arguments)
 
     return call
 

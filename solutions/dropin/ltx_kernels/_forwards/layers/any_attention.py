@@ -12,7 +12,7 @@ from torch._C import _get_tracing_state, _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 from .. import thresholds
-from ..attention_choice import AttentionChoice, choice_of
+from ..attention_choice import choice_of
 from ..dispatch import is_training, stock_forward
 from ..interception import unsupported_context_reason
 from ..replacement import Recognised
@@ -66,8 +66,9 @@ def _attention(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     if reason:
         count(module, ATTENTION_CALLS, reason)
         return stock(module, *args, **kwargs)
-    choice = choice_of(module)
-    mode = SdpaMode(None if signature is None else module, choice, _min_flops(backend, choice))
+    # Our backend takes attention of any size, and must do so whether or not it runs in this mode.
+    owner = None if signature is None else module
+    mode = SdpaMode(owner, choice_of(module), takes_any_size=backend is not None)
     with mode:
         result = stock(module, *args, **kwargs)
     if signature is not None and not mode.outcomes:
@@ -79,15 +80,6 @@ def _attention(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         key = signature if is_small else (signature, _context(module, tensors))
         usage.remember(key, mode.outcomes)
     return result
-
-
-def _min_flops(backend: object, choice: AttentionChoice | None) -> int:
-    if backend is not None:  # Ours takes any size, and must do so whether or not the mode is on.
-        return 0
-    # A graph pays nothing for the mode, and 8 bits or sparsity gain enough to pay for it.
-    if is_dynamo_compiling() or choice is not None:
-        return thresholds.MIN_LONE_ATTENTION_FLOPS
-    return thresholds.MIN_INTERCEPTED_ATTENTION_FLOPS
 
 
 def _context(module: Any, tensors: list[Tensor]) -> tuple[object, ...]:

@@ -75,16 +75,11 @@ class KernelConvolution(NamedTuple):
             return reason
         if conv.groups != 1 or max(conv.dilation) != 1:
             return "it has groups or a dilation"
+        if is_dynamo_compiling() and not all(map(is_static, input.shape)):
+            return "torch.compile has made its size dynamic"
         shapes = self.geometry, input.shape, weight.shape
-        if is_dynamo_compiling():
-            is_known = all(map(is_static, input.shape))
-            return (
-                unsupported_shape_reason(*shapes)
-                if is_known
-                else "torch.compile has made its size dynamic"
-            )
         # A video VAE has no plans, and asks this for each layer of each chunk of frames.
-        if (usage := conv.__dict__.get(USAGE)) is None:
+        if is_dynamo_compiling() or (usage := conv.__dict__.get(USAGE)) is None:
             return unsupported_shape_reason(*shapes)
         if (known := usage.decisions.get(shapes)) is None:
             usage.remember(shapes, known := unsupported_shape_reason(*shapes))

@@ -12,7 +12,6 @@ from ... import thresholds
 from ...attention_choice import AttentionChoice, choice_of
 from ...dispatch import PLAIN_TYPES, is_training
 from ...interception import OwnMode, own_mode
-from ...thresholds import TOO_SMALL
 from .plain import is_static
 from .sdpa import (
     attention_flops,
@@ -30,13 +29,17 @@ class SdpaMode(OwnMode):
     """Unlike a replaced `F.scaled_dot_product_attention`, it acts on one thread, for one call."""
 
     def __init__(
-        self, owner: nn.Module | None, choice: AttentionChoice | None, min_flops: int = 0
+        self,
+        owner: nn.Module | None,
+        choice: AttentionChoice | None,
+        *,
+        takes_any_size: bool = True,
     ) -> None:
         super().__init__()
         #: The patched module whose report counts the calls.
         self.owner = owner
         self.choice = choice
-        self._min_flops = min_flops
+        self._takes_any_size = takes_any_size
         self._entered_with = _autograd_state()
         self._may_train = torch.is_grad_enabled() or is_training()
         #: The unsupported reason and the FLOPs of each call so far.
@@ -54,10 +57,14 @@ class SdpaMode(OwnMode):
             count_attention(self.owner, reason, flops)
         self.outcomes.append((reason, flops))
 
-    def _min_flops_for(self, head_size: int) -> int:
+    def _min_flops(self, head_size: int) -> int:
+        if self._takes_any_size:
+            return 0
+        # A graph pays nothing for this mode. 8 bits, sparsity and wide heads gain enough to pay.
         is_wide = head_size > thresholds.MAX_CUDNN_HEAD_SIZE
-        lone = thresholds.MIN_LONE_ATTENTION_FLOPS
-        return min(self._min_flops, lone) if is_wide else self._min_flops
+        if is_dynamo_compiling() or self.choice is not None or is_wide:
+            return thresholds.MIN_LONE_ATTENTION_FLOPS
+        return thresholds.MIN_INTERCEPTED_ATTENTION_FLOPS
 
     def _attend(
         self,
@@ -80,8 +87,8 @@ class SdpaMode(OwnMode):
         # Context parallelism attends within an autograd Function, even in inference.
         may_train = self._may_train or torch.is_grad_enabled()
         is_trained = may_train and is_training(*tensors, attn_mask)
-        if is_static(flops) and flops < self._min_flops_for(query.shape[-1]):
-            reason = TOO_SMALL
+        if is_static(flops) and flops < self._min_flops(query.shape[-1]):
+            reason = thresholds.TOO_SMALL
         elif is_trained and _autograd_state() != self._entered_with:
             reason = "its backward pass may compute it again, outside our forward"
         elif dropout_p or any(x.dim() != 4 for x in tensors):
