@@ -186,10 +186,11 @@ def test_stock_code_of_diffusers_compiles_to_one_graph(what, monkeypatch):
 
 @pytest.mark.parametrize("layer", [nn.SiLU, nn.GELU])
 @pytest.mark.parametrize("size", [(1, 4), (4, 1), (1, 3, 4), (2, 1, 2), (2, 3, 1)], ids=str)
-def test_an_axis_of_length_1_does_not_change_the_memory_format_of_the_next_layer(layer, size):
+@pytest.mark.parametrize("gap", [0, 16])
+def test_an_axis_of_length_1_does_not_change_the_memory_format_of_the_next_layer(layer, size, gap):
     convolution = (nn.Conv2d if len(size) == 2 else nn.Conv3d)(16, 8, 1)
     model = randomised(nn.Sequential(layer(), convolution))
-    x = drawing(torch.float32)(2, *size, 16).movedim(-1, 1)
+    x = drawing(torch.float32)(2, *size, 16 + gap).movedim(-1, 1)[:, :16]
     expected = model(x)
     report = patch(model)
     assert model(x).stride() == expected.stride()

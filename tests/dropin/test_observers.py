@@ -82,6 +82,19 @@ def test_hooks_see_the_stock_layouts_with_channels_last_weights(name):
     assert_stock_layouts(FAMILIES[name], lambda x: x.to(memory_format=torch.channels_last))
 
 
+def test_hooks_see_the_stock_layouts_of_a_single_image():
+    assert_stock_layouts(FAMILIES["vae"].variant(lambda draw: {"sample": draw(1, 3, 8, 6)}))
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 3), (3, 1)], ids=str)
+def test_a_decoder_of_a_few_pixels_gives_the_stock_layout(size):
+    model = FAMILIES["vae"].build()
+    latents = drawing(torch.float32)(2, model.config.latent_channels, *size)
+    expected = model.decode(latents).sample
+    patch(model)
+    assert model.decode(latents).sample.stride() == expected.stride()
+
+
 @pytest.mark.parametrize("name", MAIN_FAMILIES)
 def test_hooks_may_keep_every_tensor_and_change_it_in_place(name):
     family = FAMILIES[name]

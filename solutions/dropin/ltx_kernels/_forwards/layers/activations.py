@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor, nn
+from torch._prims_common import compute_elementwise_output_strides
 
 from ..._operators.activation import geglu, gelu, silu, swiglu
 from ..deferred_norm import Normed
@@ -29,11 +30,12 @@ def _unsupported_geglu_call_reason(_: Any, hidden_states: Tensor, *args: Any, **
 
 def _with_strides_of(input: Tensor, output: Tensor) -> Tensor:
     """torch tells a channels-last tensor by all its strides, even those of axes of length 1."""
-    axes = zip(input.shape, input.stride(), output.stride(), strict=True)
+    if input.is_contiguous() or 1 not in input.shape:
+        return output
+    strides = compute_elementwise_output_strides(input)
+    axes = zip(input.shape, strides, output.stride(), strict=True)
     differing = {size for size, theirs, ours in axes if theirs != ours}
-    if differing == {1} and not input.is_contiguous():
-        return output.as_strided(input.shape, input.stride())
-    return output
+    return output.as_strided(input.shape, strides) if differing == {1} else output
 
 
 @unless_small

@@ -16,9 +16,9 @@ from .fused.convolutions import (
     groups_of,
 )
 from .fused.image_norms import group_norm_and_activation
-from .fused.images import channels_last, double_size
+from .fused.images import channels_last, double_size, is_channels_last
 from .fused.kernel_convolution import read_convolution
-from .fused.memory_format import channels_last_inside, like_convolution
+from .fused.memory_format import channels_last_inside, counts_as_channels_last, like_convolution
 from .fused.plain import is_ours
 
 
@@ -55,11 +55,26 @@ def _unsupported_resnet_call_reason(
     return unsupported_images_reason(input_tensor, *args, **kwargs)
 
 
+def _passes_on_batch_stride(block: Any, images: Tensor) -> bool:
+    """Attention leaves a single image channels-last, with a batch stride that hides it from torch.
+    The stock sum with the skip connection lies as that image does."""
+    return (
+        block.conv_shortcut is None
+        and images.shape[0] == 1
+        and is_channels_last(images)
+        and not counts_as_channels_last(images)
+    )
+
+
 @channels_last_inside(
-    _unsupported_resnet_call_reason, lambda block, x: like_convolution(block.conv_shortcut, x)
+    _unsupported_resnet_call_reason,
+    lambda block, x: like_convolution(block.conv_shortcut, x) or _passes_on_batch_stride(block, x),
 )
 def _resnet(block: Any, input_tensor: Tensor, temb: Tensor | None) -> Tensor:
-    return _run_resnet(block, Features(input_tensor), temb, None).images
+    images = _run_resnet(block, Features(input_tensor), temb, None).images
+    if _passes_on_batch_stride(block, input_tensor):
+        return images.as_strided(images.shape, (input_tensor.stride(0), *images.stride()[1:]))
+    return images
 
 
 def _run_resnet(block: Any, given: Features, temb: Tensor | None, next_norm: Any) -> Features:

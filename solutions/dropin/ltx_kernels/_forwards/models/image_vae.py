@@ -24,9 +24,10 @@ _BLOCKS = "diffusers.models.unets.unet_2d_blocks"
 def _stock_format(coder: Any, sample: Tensor) -> bool:
     """Attention makes the images channels-last. Only the last GroupNorm may undo that.
 
-    A single image leaves attention with a batch stride that torch does not count as channels-last.
+    A single image or pixel leaves attention with strides that torch does not count as such.
     """
-    attends = sample.shape[0] > 1 and any(each is not None for each in coder.mid_block.attentions)
+    is_single = sample.shape[0] == 1 or sample.shape[2] * sample.shape[3] == 1
+    attends = not is_single and any(each is not None for each in coder.mid_block.attentions)
     return has_channels_last_weight(coder.conv_out) or (
         group_norm_keeps_channels_last(sample.device)
         and (attends or counts_as_channels_last(sample))
