@@ -298,7 +298,7 @@ class Consumer {
 
   __device__ void run() {
     // Prologue: consumer 0 goes first, and the first scores have no `P V` to go with them.
-    if (index() == Traits::kConsumers - 1) signal_next_consumer();
+    if (kPingPongs && index() == Traits::kConsumers - 1) signal_next_consumer();
     wait_for_q();
     run_gemms</*kPv=*/false, /*kQk=*/true>(false);
     for (std::uint32_t tile = blockIdx.x;; tile += gridDim.x) {
@@ -321,11 +321,13 @@ class Consumer {
       epilogue(params_.tile<Traits>(tile));
       if (is_last) break;
     }
-    if (index() == 0) wait_for_previous_consumer();  // Takes up the last consumer's last signal.
+    // Takes up the last consumer's last signal.
+    if (kPingPongs && index() == 0) wait_for_previous_consumer();
   }
 
  private:
-  static constexpr int kQkSteps = Traits::kHeadSize / Traits::kStepK;
+  static constexpr bool kPingPongs = Traits::kPeers == 1;  // Peers need each other's scores.
+  static constexpr int kQkSteps = Traits::kColumns / Traits::kStepK;
   static constexpr int kAtomSteps = Traits::kAtomWidth / Traits::kStepK;
   static constexpr int kQBytes = sizeof(Storage::q[0]);
   static constexpr int kKvBytes = sizeof(Storage::kv[0]);
@@ -347,11 +349,16 @@ class Consumer {
   __device__ static constexpr std::uint32_t step_units(int k, int tokens) {
     return k / kAtomSteps * tokens * kSwizzleBytes / 16 + k % kAtomSteps * 2;
   }
+  /// How many bytes into a tile of @p tokens this consumer's channels start.
+  __device__ int channel_offset(int tokens) const {
+    return first_column() / Traits::kAtomWidth * tokens * kSwizzleBytes;
+  }
   __device__ std::uint32_t q_address() const {
-    return base_ + q_stage_ * kQBytes + first_row() * kSwizzleBytes;
+    return base_ + q_stage_ * kQBytes + first_row() * kSwizzleBytes +
+           channel_offset(Traits::kBlockM);
   }
   __device__ std::uint32_t kv_address(int stage) const {
-    return base_ + int{offsetof(Storage, kv)} + stage * kKvBytes;
+    return base_ + int{offsetof(Storage, kv)} + stage * kKvBytes + channel_offset(Traits::kBlockN);
   }
 
   __device__ void wait_for_q() {
@@ -370,7 +377,9 @@ class Consumer {
 
   /// Runs `Q K^T` for the next tile of keys, and `P V` for the one before it.
   template <bool kPv, bool kQk>
-  __device__ __forceinline__ void run_gemms(bool accumulate) {
+  __device__ __forceinline__ void run_gemms(bool accumulate)
+    requires(Traits::kPeers == 1)
+  {
     // Wait for the operands first, so that the tensor cores are held only to start the GEMMs.
     const int v_stage = kPv ? kv_pipeline_.wait() : -1;
     const int k_stage = kQk ? kv_pipeline_.wait() : -1;
@@ -387,10 +396,7 @@ class Consumer {
       wgmma_commit();
     }
     if constexpr (kPv) {
-      output_.start_pv(softmax_.probs,
-                       kv_address(v_stage) +
-                           first_column() / Traits::kAtomWidth * Traits::kBlockN * kSwizzleBytes,
-                       base_ + offsetof(Storage, ones), accumulate);
+      start_pv(v_stage, accumulate);
       wgmma_commit();
     }
     signal_next_consumer();
@@ -405,6 +411,72 @@ class Consumer {
     wgmma_wait<0>();
     fence_pv_operands();
     kv_pipeline_.release(v_stage);
+  }
+
+  /// The same for peers. K and V have one stage each, so each must land while the other is in use.
+  template <bool kPv, bool kQk>
+  __device__ __forceinline__ void run_gemms(bool accumulate)
+    requires(Traits::kPeers > 1)
+  {
+    const int v_stage = kPv ? kv_pipeline_.wait() : -1;
+    const std::uint32_t q = uniform(q_address());
+    fence_qk_operands();
+    fence_pv_operands();
+    if constexpr (kPv) {
+      wgmma_fence();
+      start_pv(v_stage, accumulate);
+      wgmma_commit();
+    }
+    const int k_stage = kQk ? kv_pipeline_.wait() : -1;
+    const std::uint32_t flags = kQk && lane_ == 0 ? shared_.flags[k_stage] : 0;
+    if constexpr (kQk) {
+      wgmma_fence();
+      start_qk(q, kv_address(k_stage));
+      wgmma_commit();
+    }
+    wgmma_wait<kQk ? 1 : 0>();
+    fence_pv_operands();
+    kv_pipeline_.release(v_stage);
+    if constexpr (kQk) {
+      const std::uint32_t uniform_flags = uniform(flags);
+      wgmma_wait<0>();
+      fence_qk_operands();
+      // Only biases keep the stage busy beyond this point.
+      const bool has_biases = (uniform_flags & kHasBiases) != 0;
+      kv_pipeline_.release(has_biases ? -1 : k_stage);
+      add_peer_scores();
+      mask_and_find_max(k_stage, uniform_flags);
+    }
+  }
+
+  /// Step 8's exchange. The peers swap buffers, so a thread overwrites only what it has read.
+  __device__ __forceinline__ void add_peer_scores() {
+    constexpr int kVector = kVectorSize<float>;
+    const int thread = warp_ % kWarpgroupWarps * kWarpSize + lane_;
+    // A warp needs only the one warp of its peer that has the same queries.
+    const NamedBarrier barrier{1U + warp_ % kWarpgroupWarps, 2 * kWarpSize};
+    static_assert(Traits::kBlockN / 2 == 2 * Traits::kExchangeScores);
+#pragma unroll
+    for (int round = 0; round < 2; ++round) {
+      float* const scores = softmax_.scores + round * Traits::kExchangeScores;
+#pragma unroll
+      for (int i = 0; i < Traits::kExchangeScores; i += kVector) {
+        shared_.exchange[index() ^ round][i / kVector][thread] = {scores[i], scores[i + 1],
+                                                                  scores[i + 2], scores[i + 3]};
+      }
+      barrier.sync();
+#pragma unroll
+      for (int i = 0; i < Traits::kExchangeScores; i += kVector) {
+        const Vector<float> of_peer = shared_.exchange[index() ^ round ^ 1][i / kVector][thread];
+#pragma unroll
+        for (int n = 0; n < kVector; ++n) scores[i + n] += of_peer[n];
+      }
+    }
+  }
+
+  __device__ __forceinline__ void start_pv(int v_stage, bool accumulate) {
+    output_.start_pv(softmax_.probs, kv_address(v_stage), base_ + offsetof(Storage, ones),
+                     accumulate);
   }
 
   __device__ void fence_qk_operands() {
@@ -452,7 +524,7 @@ class Consumer {
     __syncwarp();
     if constexpr (Traits::kClusterBlocks > 1) {
       kv_pipeline_.release(has_biases ? -1 : k_stage);
-    } else {
+    } else if (Traits::kPeers == 1 || has_biases) {
       kv_pipeline_.release(k_stage, has_biases);
     }
     softmax_.find_tile_max();

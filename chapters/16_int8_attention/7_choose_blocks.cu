@@ -16,11 +16,13 @@
 #include "device/elements.cuh"
 #include "device/fast_math.cuh"
 #include "device/hopper/mbarrier.cuh"
+#include "device/hopper/pipeline.cuh"
 #include "device/hopper/tensor_map.cuh"
 #include "device/hopper/tma.cuh"
 #include "device/hopper/wgmma.cuh"
 #include "device/launch.cuh"
-#include "device/named_barrier.cuh"
+#include "device/ldmatrix.cuh"
+#include "device/maximum.cuh"
 #include "device/reduce.cuh"
 #include "device/vector.cuh"
 #include "kernels/attention/live_keys.cuh"
@@ -31,41 +33,59 @@ namespace {
 
 // ---- The probes' scores ----
 
-constexpr int kThreads = kTile / kWgmmaM * kWarpgroupSize;  // A block has kTile probes.
-constexpr int kBlockTiles = 16;                             // It takes so many tiles of keys.
-constexpr int kStages = 2;
+// A block has so many tiles of probes. With one, it would spend its time loading keys from L2.
+constexpr int kProbeTiles = 2;
+constexpr int kTileThreads = kTile / kWgmmaM * kWarpgroupSize;  // Those that take one of them.
+constexpr int kThreads = kProbeTiles * kTileThreads;
+constexpr int kStages = 6;
+constexpr int kAhead = 4;  // Tiles in flight. The other stages let the warpgroups drift apart.
 constexpr int kAtomColumns = 2;  // A head has twice the bytes of a swizzled row.
 constexpr int kScores = kTile / 2;
+constexpr int kStepK = kWgmmaK<__nv_bfloat16>;
+constexpr int kSteps = kHeadSize / kStepK;
+constexpr int kAtomSteps = kSteps / kAtomColumns;
 
 struct Params {
   CUtensorMap probes;
   CUtensorMap keys;
   Args args;
-  int probe_tiles;  // In a head.
-  int parts;        // Into which a head's keys are cut.
+  int probe_groups;  // Of kProbeTiles, in a head.
+  int parts;         // Into which a head's keys are cut.
+  int part_tiles;    // Tiles of keys in each.
 };
 
-/// Two blocks fit an SM.
+/// The probes pass through the pipeline first, and then the keys.
 struct SharedStorage {
   using Tile = char[kAtomColumns][kTile][kSwizzleBytes];
-  Tile tiles[kStages + 1];  // The last holds the probes.
-  std::uint64_t full[kStages + 1];
+  Tile tiles[kStages];
+  Pipeline<kStages> pipeline;
 };
 
-/// Starts and waits for the scores of this warpgroup's probes, with the keys in @p stage.
+/// A warp's 16 probes. In shared memory, they would add half to what each product reads there.
+using Probes = std::uint32_t[kSteps][4];
+
+__device__ void read_probes(Probes& probes, const SharedStorage::Tile& tile) {
+  const auto lane = static_cast<int>(threadIdx.x) % kWarpSize;
+  const int row = static_cast<int>(threadIdx.x) % kTileThreads / kWarpSize * 16 + lane % 16;
+#pragma unroll
+  for (int k = 0; k < kSteps; ++k) {
+    const int chunk = (k % kAtomSteps * 2 + lane / 16) ^ (lane % 8);
+    ldmatrix_x4(shared_address(&tile[k / kAtomSteps][row][chunk * 16]), probes[k]);
+  }
+}
+
+/// Starts and waits for the scores of this warpgroup's @p probes with a tile of @p keys.
 template <typename T>
-__device__ void multiply(float (&scores)[kScores], SharedStorage& shared, int stage) {
-  const int top = static_cast<int>(threadIdx.x) / kWarpgroupSize * kWgmmaM;
+__device__ void multiply(float (&scores)[kScores], Probes& probes,
+                         const SharedStorage::Tile& keys) {
+  const std::uint64_t first = make_smem_descriptor(shared_address(keys));
   fence_operand(scores);
+  fence_operand(probes);
   wgmma_fence();
 #pragma unroll
-  for (int k = 0; k < kHeadSize; k += kWgmmaK<T>) {
-    const auto at = [&](int tile, int row) {
-      constexpr int kWidth = kSwizzleAtomWidth<T>;
-      return make_smem_descriptor(
-          shared_address(&shared.tiles[tile][k / kWidth][row][k % kWidth * sizeof(T)]));
-    };
-    wgmma<T, kTile>(scores, at(kStages, top), at(stage, 0), k > 0);
+  for (int k = 0; k < kSteps; ++k) {
+    const int bytes = k / kAtomSteps * kTile * kSwizzleBytes + k % kAtomSteps * kStepK * 2;
+    wgmma_rs<T, kTile, false>(scores, probes[k], advance_descriptor(first, bytes / 16), k > 0);
   }
   wgmma_commit();
   wgmma_wait<0>();
@@ -75,20 +95,22 @@ __device__ void multiply(float (&scores)[kScores], SharedStorage& shared, int st
 /// The log2 of the sum of `2^(scale_log2 * score)` over one of a quad's two rows.
 __device__ float log_sum_exp2(const float (&scores)[kScores], int half, float scale_log2) {
   const auto own = [&](int n) { return scores[n / 2 * 4 + 2 * half + n % 2]; };
-  float largest = -FLT_MAX;
+  float largest = own(0);
 #pragma unroll
-  for (int n = 0; n < kScores / 2; ++n) largest = fmaxf(largest, own(n));
+  for (int n = 1; n < kScores / 2; ++n) largest = fmaxf(largest, own(n));
   largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 1));
   largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 2));
+  // Rounded down, so the sum cannot vanish. Beyond 2^30 it may overflow, and the row stays dense.
+  const float shift = fmaxf(__fmul_rd(largest, scale_log2), -FLT_MAX);
   float sum = 0.0F;
 #pragma unroll
-  for (int n = 0; n < kScores / 2; ++n) sum += fast_exp2((own(n) - largest) * scale_log2);
-  return largest * scale_log2 + __log2f(warp_sum(sum, 4));
+  for (int n = 0; n < kScores / 2; ++n) sum += fast_exp2(fmaf(own(n), scale_log2, -shift));
+  return shift + __log2f(warp_sum(sum, 4));
 }
 
 /// Fills Args::workspace, which is `[batch, heads, rows, columns, kProbes]`.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 2) probe_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, 1) probe_kernel(const __grid_constant__ Params params) {
   extern __shared__ char unaligned[];
   auto& shared = *reinterpret_cast<SharedStorage*>(unaligned + (0U - shared_address(unaligned)) %
                                                                    kSwizzleAtomBytes);
@@ -97,60 +119,67 @@ __global__ void __launch_bounds__(kThreads, 2) probe_kernel(const __grid_constan
   const auto block = static_cast<int>(blockIdx.x);
   const int rows = count_tiles(args.shape.queries);
   const int columns = count_tiles(args.shape.keys);
-  const int first_probe = block % params.probe_tiles * kTile;
-  const int begin = block / params.probe_tiles % params.parts * kBlockTiles;
-  const int tiles = min(kBlockTiles, columns - begin);
-  const int of_batch = block / params.probe_tiles / params.parts;
+  const int first_probe = block % params.probe_groups * kProbeTiles * kTile;
+  const int begin = block / params.probe_groups % params.parts * params.part_tiles;
+  const int tiles = min(params.part_tiles, columns - begin);
+  const int of_batch = block / params.probe_groups / params.parts;
   const int sample = of_batch / args.shape.heads;
   const int head = of_batch % args.shape.heads;
-  const auto load = [&](int stage, const CUtensorMap& map, int token) {
-    arrive_and_expect_tx(&shared.full[stage], sizeof(SharedStorage::Tile));
-#pragma unroll
-    for (int column = 0; column < kAtomColumns; ++column) {
-      tma_load(shared_address(shared.tiles[stage][column]), map,
-               {column * kSwizzleAtomWidth<T>, token, head, sample}, &shared.full[stage]);
-    }
-  };
-  if (thread <= kStages) init_barrier(&shared.full[thread]);
+  const int lane = thread % kWarpSize;
+  if (thread < kStages) shared.pipeline.init(thread, kThreads / kWarpSize);
   __syncthreads();
   pdl_wait();
   if (!(*args.dropped > 0.0F)) return;
-  if (thread == 0) {
-    load(kStages, params.probes, first_probe);
-    for (int i = 0; i < min(kStages, tiles); ++i) load(i, params.keys, (begin + i) * kTile);
-  }
-  wait_for_phase(&shared.full[kStages], 0);
+
+  // Starts to load tile @p i of this block's keys. Those before 0 are its probes.
+  auto producer = shared.pipeline.producer();
+  const auto load = [&](int i) {
+    if (thread != 0 || i >= tiles) return;
+    const int stage = producer.acquire();
+    fence_proxy_async();  // The stage may be one that `ldmatrix` has read.
+    std::uint64_t* const full = producer.expect_tx(stage, sizeof(SharedStorage::Tile));
+    const int token = i < 0 ? first_probe + (kProbeTiles + i) * kTile : (begin + i) * kTile;
+#pragma unroll
+    for (int column = 0; column < kAtomColumns; ++column) {
+      tma_load(shared_address(shared.tiles[stage][column]), i < 0 ? params.probes : params.keys,
+               {column * kSwizzleAtomWidth<T>, token, head, sample}, full);
+    }
+  };
+#pragma unroll 1
+  for (int i = -kProbeTiles; i < kAhead; ++i) load(i);
+  auto consumer = shared.pipeline.consumer(lane);
+  for (int i = 0; i < kProbeTiles; ++i) consumer.wait();
+  Probes probes;
+  read_probes(probes, shared.tiles[thread / kTileThreads]);
+  __syncwarp();
+  for (int i = 0; i < kProbeTiles; ++i) consumer.release(i);
 
   const attention::HeadMask mask(args.mask, args.shape.keys, sample, head);
-  const int lane = thread % kWarpSize;
-  const int warpgroup = thread / kWarpgroupSize;
-  const auto barrier_of = [](int owner) { return NamedBarrier{1U + owner, kThreads}; };
+  // The eight quads of a warp have the probes of two rows of blocks. Two lanes of each store them.
+  const int row = first_probe / kProbes + thread / kWarpSize * 2 + lane % 4;
+  const std::int64_t first = (std::int64_t{of_batch} * rows + row) * columns + begin;
+  float* const entries =
+      lane % 4 < 2 && row < rows ? args.workspace + first * kProbes + lane / 4 : nullptr;
+  float scores[kScores] = {};
   for (int i = 0; i < tiles; ++i) {
-    const attention::LiveKeys live(mask, (begin + i) * kTile);
-    float scores[kScores] = {};
-    wait_for_phase(&shared.full[i % kStages], i / kStages % 2);
-    // Ping-pong, or all warpgroups would multiply at once, and then all exponentiate at once. When
-    // the first one's turn comes, the second has finished with the tile before.
-    if (i > 0 || warpgroup == 1) barrier_of(warpgroup).sync();
-    if (thread == 0 && i > 0 && i + 1 < tiles) {
-      load((i + 1) % kStages, params.keys, (begin + i + 1) * kTile);
-    }
-    multiply<T>(scores, shared, i % kStages);
-    if (i + 1 < tiles || warpgroup == 0) barrier_of(1 - warpgroup).arrive();
-    if (!live.all()) {
+    load(i + kAhead);
+    const int stage = consumer.wait();
+    multiply<T>(scores, probes, shared.tiles[stage]);
+    consumer.release(stage);
+    if (args.mask.data != nullptr || begin + i + 1 == columns) {
+      const attention::LiveKeys live(mask, (begin + i) * kTile);
 #pragma unroll
       for (int n = 0; n < kScores; ++n) {
         if ((live.from(n / 4 * 8) >> (lane % 4 * 2 + n % 2)) % 2 == 0) scores[n] = -INFINITY;
       }
     }
+    float own = 0.0F;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float logarithm = log_sum_exp2(scores, half, args.scale * kLog2E);
-      // The eight quads of a warp have the probes of one row of blocks.
-      const int row = first_probe / kProbes + thread / kWarpSize * 2 + half;
-      const std::int64_t entry = (std::int64_t{of_batch} * rows + row) * columns + begin + i;
-      if (row < rows && lane % 4 == 0) args.workspace[entry * kProbes + lane / 4] = logarithm;
+      if (half == lane % 4) own = logarithm;
     }
+    if (entries != nullptr) entries[std::int64_t{i} * kProbes] = own;
   }
 }
 
@@ -158,25 +187,31 @@ __global__ void __launch_bounds__(kThreads, 2) probe_kernel(const __grid_constan
 
 /// Writes the @p masses of a row of blocks, from the @p logarithms of its first @p probes.
 __device__ void find_masses(float* masses, const float* logarithms, int columns, int probes) {
-  // Each eight lanes take a block at a time, so a lane stays with one probe.
-  const auto lane = static_cast<int>(threadIdx.x);
-  const int entries = columns * kProbes;
-  float largest = -FLT_MAX;
-  for (int i = lane; i < entries; i += kWarpSize) largest = fmaxf(largest, logarithms[i]);
-  for (int bit = kProbes; bit < kWarpSize; bit *= 2) {
-    largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, bit));
-  }
-  float sum = 0.0F;
-  for (int i = lane; i < entries; i += kWarpSize) sum += fast_exp2(logarithms[i] - largest);
-  for (int bit = kProbes; bit < kWarpSize; bit *= 2) sum += __shfl_xor_sync(kAllLanes, sum, bit);
-  const float factor = 1.0F / (sum * static_cast<float>(probes));
-  for (int i = lane; i - lane < entries; i += kWarpSize) {
-    const bool exists = i < entries && lane % kProbes < probes;
-    const float mass =
-        warp_sum(exists ? fast_exp2(logarithms[i] - largest) * factor : 0.0F, kProbes);
-    if (exists && lane % kProbes == 0) masses[i / kProbes] = mass;
-  }
-  __syncwarp();
+  // A lane takes a block at a time, and calls `visit(column, probe, logarithm)`.
+  const auto for_each_entry = [&](const auto& visit) {
+#pragma unroll 4
+    for (auto column = static_cast<int>(threadIdx.x); column < columns; column += kWarpSize) {
+      const float* const own = logarithms + std::int64_t{column} * kProbes;
+      const Vector<float> halves[] = {load_vector<4>(own), load_vector<4>(own + 4)};
+#pragma unroll
+      for (int probe = 0; probe < kProbes; ++probe) {
+        visit(column, probe, halves[probe / 4][probe % 4]);
+      }
+    }
+  };
+  float largest[kProbes];
+  for (float& value : largest) value = -FLT_MAX;
+  for_each_entry([&](int, int probe, float x) { largest[probe] = fmaxf(largest[probe], x); });
+  for (float& value : largest) value = warp_max(value);
+  float factors[kProbes] = {};
+  for_each_entry([&](int, int probe, float x) { factors[probe] += fast_exp2(x - largest[probe]); });
+  for (float& factor : factors) factor = 1.0F / (warp_sum(factor) * static_cast<float>(probes));
+  float mass = 0.0F;
+  for_each_entry([&](int column, int probe, float x) {
+    if (probe == 0) mass = 0.0F;
+    if (probe < probes) mass += fast_exp2(x - largest[probe]) * factors[probe];
+    if (probe == kProbes - 1) masses[column] = mass;
+  });
 }
 
 /// The largest threshold for which the @p masses below it come to no more than @p dropped.
@@ -220,13 +255,27 @@ __global__ void __launch_bounds__(kWarpSize) choose_kernel(const Args args) {
 
 // ---- The launch ----
 
+/// The tiles of keys for each block, so that the last of @p groups of probes finishes soonest.
+int choose_part_tiles(std::int64_t groups, int columns, int multiprocessors) {
+  constexpr int kMaxParts = 32;
+  constexpr int kStartCost = 3;  // Starting a block takes as long as so many tiles.
+  const auto cost = [&](std::int64_t tiles) {
+    return ceil_div(groups * ceil_div(columns, tiles), multiprocessors) * (kStartCost + tiles);
+  };
+  std::int64_t best = columns;
+  for (int parts = 2; parts <= kMaxParts; ++parts) {
+    if (const std::int64_t tiles = ceil_div(columns, parts); cost(tiles) < cost(best)) best = tiles;
+  }
+  return static_cast<int>(best);
+}
+
 template <typename T>
 cudaError_t launch_as(const Args& args, cudaStream_t stream) {
   const quantise_heads::Shape& shape = args.shape;
   const std::int64_t probes = ceil_div(shape.queries, kProbeStride);
   Params params{.args = args,
-                .probe_tiles = static_cast<int>(ceil_div(probes, kTile)),
-                .parts = static_cast<int>(ceil_div(count_tiles(shape.keys), kBlockTiles))};
+                .probe_groups = static_cast<int>(ceil_div(probes, kProbeTiles * kTile))};
+  int multiprocessors = 0;
   const auto make_map = [&](CUtensorMap& map, const ConstHeads& heads, std::int64_t tokens,
                             int step) {
     return make_tensor_map<T>(map, heads.data,
@@ -238,14 +287,16 @@ cudaError_t launch_as(const Args& args, cudaStream_t stream) {
   constexpr int kSharedBytes = sizeof(SharedStorage) + kSwizzleAtomBytes;
   for (const cudaError_t status :
        {make_map(params.probes, args.query, probes, kProbeStride),
-        make_map(params.keys, args.key, shape.keys, 1),
-        cudaFuncSetAttribute(probe_kernel<T>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             kSharedBytes)}) {
+        make_map(params.keys, args.key, shape.keys, 1), count_multiprocessors(multiprocessors),
+        allow_shared_bytes(probe_kernel<T>, kSharedBytes)}) {
     if (status != cudaSuccess) return status;
   }
   const std::int64_t heads = std::int64_t{shape.batch} * shape.heads;
-  const cudaError_t status = launch_pdl(probe_kernel<T>, heads * params.probe_tiles * params.parts,
-                                        kThreads, stream, params, 0, kSharedBytes);
+  const std::int64_t groups = heads * params.probe_groups;
+  params.part_tiles = choose_part_tiles(groups, count_tiles(shape.keys), multiprocessors);
+  params.parts = static_cast<int>(ceil_div(count_tiles(shape.keys), params.part_tiles));
+  const cudaError_t status =
+      launch_pdl(probe_kernel<T>, groups * params.parts, kThreads, stream, params, 0, kSharedBytes);
   if (status != cudaSuccess) return status;
   return launch_pdl(choose_kernel, heads * count_tiles(shape.queries), kWarpSize, stream, args, 0,
                     count_tiles(shape.keys) * sizeof(float));

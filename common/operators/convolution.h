@@ -129,14 +129,21 @@ inline bool has_ready_weight(const Args& args) {
          weight.out_stride == taps.pixels() * args.in_channels;
 }
 
-/// The bytes at the start of Args::workspace that are meant for a rearranged weight.
+/// Whether upsampling sums weights in fp16, where a sum can overflow although the result does not.
+inline bool folds_in_fp16(const Args& args) {
+  return args.upsamples && args.dtype == DType::kFloat16;
+}
+
+/// The bytes at the start of Args::workspace that are meant for a rearranged weight. If
+/// folds_in_fp16(), they end with one more `float4`, to say whether a sum has overflowed.
 inline std::int64_t weight_workspace_bytes(const Args& args) {
   if (has_ready_weight(args)) return 0;
   const auto padded = [](std::int64_t count, int unit) { return (count + unit - 1) / unit * 32; };
   const std::int64_t taps =
       args.upsamples ? std::int64_t{16} * args.kernel.frames : args.kernel.pixels();
   return padded(args.out_channels, has_vectors(args) ? 32 : kVideoVector) * taps *
-         padded(args.in_channels, 32) * size_of(args.dtype);
+             padded(args.in_channels, 32) * size_of(args.dtype) +
+         (folds_in_fp16(args) ? static_cast<std::int64_t>(sizeof(float4)) : 0);
 }
 
 /// The most partial results that a step may keep of each entry of Args::statistics: two for each

@@ -8,6 +8,7 @@
  * A k-tile is a box of 32 channels, which covers the patch and its halo above and below. Moving a
  * descriptor down by one row of pixels gives the next tap. Zeros beyond the tensor map are the
  * padding in space. In time, the producer picks each box's frame: from the input or from the cache.
+ * The two blocks of a cluster have different patches, and share the weights by multicast.
  *
  * The epilogues are in kernels/convolution/. One adds the bias, the time vector and the residual,
  * and may end in a norm or in statistics. The other is for three output channels.
@@ -21,6 +22,7 @@
 #include <limits>
 
 #include "device/elements.cuh"
+#include "device/hopper/cluster.cuh"
 #include "device/hopper/tensor_map.cuh"
 #include "device/hopper/tma.cuh"
 #include "device/launch.cuh"
@@ -29,6 +31,7 @@
 #include "kernels/convolution/narrow_epilogue.cuh"
 #include "kernels/convolution/pack_weight.cuh"
 #include "kernels/convolution/params.cuh"
+#include "kernels/convolution/schedule.cuh"
 #include "kernels/convolution/statistics.cuh"
 #include "kernels/convolution/tile_epilogue.cuh"
 #include "kernels/gemm/mainloop.cuh"
@@ -59,42 +62,60 @@ __device__ FrameSource source_of(const Params& params, int frame) {
   // END EXERCISE
 }
 
-/// The producer's one thread: loads every k-tile of this block's tiles.
-__device__ void produce(const Params& params, MainloopPipeline& pipeline, std::uint32_t smem) {
+/// Loads every k-tile of one @p tile.
+__device__ void load_tile(const Params& params, const Tile& tile,
+                          MainloopPipeline::Producer& producer, std::uint32_t smem) {
   const Args& args = params.args;
   const Taps& taps = params.taps;
-  MainloopPipeline::Producer producer = pipeline.producer(params.stages);
-  for (unsigned index = blockIdx.x; index < params.scheduler.tiles; index += gridDim.x) {
-    const Tile tile = params.scheduler.tile(index);
-    const FrameTaps frames = FrameTaps::of(args, tile.frame);
-    const int top = tile.y * args.stride.height - args.padding.height + (tile.phase >> 1);
-    const int left = tile.x * args.stride.width - args.padding.width + (tile.phase & 1);
+  const FrameTaps frames = FrameTaps::of(args, tile.frame);
+  const int top = tile.y * args.stride.height - args.padding.height + (tile.phase >> 1);
+  const int left = tile.x * args.stride.width - args.padding.width + (tile.phase & 1);
 #pragma unroll 1
-    for (int dt = frames.first; dt < frames.end; ++dt) {
-      const FrameSource source = source_of(params, frames.origin + dt);
-      const int first_row = ((dt << params.scheduler.phase_shift) + tile.phase) * taps.rows;
+  for (int dt = frames.first; dt < frames.end; ++dt) {
+    const FrameSource source = source_of(params, frames.origin + dt);
+    const int first_row = ((dt << params.scheduler.phase_shift) + tile.phase) * taps.rows;
 #pragma unroll 1
-      for (int channel = 0; channel < params.channels; channel += kBlockK) {
+    for (int channel = 0; channel < params.channels; channel += kBlockK) {
 #pragma unroll 1
-        for (int dy = 0; dy < taps.rows; dy += taps.per_box) {
+      for (int dy = 0; dy < taps.rows; dy += taps.per_box) {
 #pragma unroll 1
-          for (int dx = 0; dx < taps.columns; ++dx) {
-            const int stage = producer.acquire();
-            std::uint64_t* const full = producer.expect_tx(stage, params.stage_bytes);
-            const std::uint32_t box = smem + stage * params.stage_bytes;
-            tma_load(box, *source.map, {channel, left + dx, top + dy, source.frame, tile.sample},
-                     full);
+        for (int dx = 0; dx < taps.columns; ++dx) {
+          const int stage = producer.acquire();
+          std::uint64_t* const full = producer.expect_tx(stage, params.stage_bytes);
+          const std::uint32_t box = smem + stage * params.stage_bytes;
+          tma_load(box, *source.map, {channel, left + dx, top + dy, source.frame, tile.sample},
+                   full);
+          // The blocks of a cluster take turns to load the weights for both.
+          if (((stage ^ blockIdx.x) & params.scheduler.cluster_shift) != 0) continue;
 #pragma unroll 1
-            for (int tap = 0; tap < taps.per_box; ++tap) {
-              const int k = ((first_row + dy + tap) * taps.columns + dx) * params.channels;
-              tma_load(box + params.box_bytes + tap * params.tap_bytes, params.weight,
-                       {k + channel, 0, 0, 0, tile.subtile}, full);
+          for (int tap = 0; tap < taps.per_box; ++tap) {
+            const int k = ((first_row + dy + tap) * taps.columns + dx) * params.channels;
+            const std::uint32_t weights = box + params.box_bytes + tap * params.tap_bytes;
+            const int at[] = {k + channel, 0, 0, 0, tile.subtile};
+            if (params.scheduler.cluster_shift == 0) {
+              tma_load(weights, params.weight, at, full);
+            } else {
+              tma_multicast(weights, params.weight, at, full, 0b11);
             }
           }
         }
       }
     }
   }
+}
+
+/// The producer's one thread: loads this block's tiles.
+template <typename T>
+__device__ void produce(const Params& params, MainloopPipeline& pipeline, std::uint32_t smem) {
+  const TileScheduler& scheduler = params.scheduler;
+  MainloopPipeline::Producer producer = pipeline.producer(params.stages);
+  for (unsigned index = scheduler.first + blockIdx.x; index < scheduler.end; index += gridDim.x) {
+#pragma unroll 1
+    for (int pass = count_passes<T>(params); pass > 0; --pass) {
+      load_tile(params, scheduler.tile(index), producer, smem);
+    }
+  }
+  producer.tail();
 }
 
 // ---- The consumers ----
@@ -105,7 +126,7 @@ class Mainloop : public gemm::BasicMainloop<MainloopPipeline> {
  public:
   __device__ Mainloop(const Params& params, MainloopPipeline& pipeline, std::uint32_t smem,
                       int consumer, int lane)
-      : BasicMainloop(pipeline, params.stages, lane),
+      : BasicMainloop(pipeline.consumer(lane, params.stages, params.scheduler.cluster_blocks())),
         params_(params),
         input_(make_smem_descriptor<kRowBytes>(
             uniform(smem + consumer * kConsumerPixels * kRowBytes))),
@@ -158,8 +179,9 @@ __device__ __forceinline__ void consume(const Params& params, MainloopPipeline& 
   Mainloop<T> mainloop(params, pipeline, smem, consumer, lane);
 
   int parity = 0;
-  for (unsigned index = blockIdx.x; index < params.scheduler.tiles; index += gridDim.x) {
-    const Tile tile = params.scheduler.tile(index);
+  const TileScheduler& scheduler = params.scheduler;
+  for (unsigned index = scheduler.first + blockIdx.x; index < scheduler.end; index += gridDim.x) {
+    const Tile tile = scheduler.tile(index);
     typename Epilogue::Acc acc = {};
     Epilogue epilogue;
     epilogue.start(acc, {params, tile, warp, fresh_lane()});
@@ -167,7 +189,7 @@ __device__ __forceinline__ void consume(const Params& params, MainloopPipeline& 
 
     // The mainloop. The second consumer pauses until the first has issued its tile's last wgmma.
     const FrameTaps frames = FrameTaps::of(params.args, tile.frame);
-    int k_tiles = (frames.end - frames.first) * params.frame_k_tiles;
+    int k_tiles = (frames.end - frames.first) * params.frame_k_tiles * count_passes<T>(params);
     const int lag = k_tiles > params.stages ? params.stages - 1 : 0;
     int after_pause = consumer == 1 ? lag : 0;
 #pragma unroll 1
@@ -204,8 +226,10 @@ __global__ void __launch_bounds__(kThreads, 1)
     prefetch_tensor_map(params.input);
     prefetch_tensor_map(params.weight);
   }
-  if (threadIdx.x < kMaxStages) pipeline.init(threadIdx.x, kConsumerWarps);
-  __syncthreads();
+  if (threadIdx.x < kMaxStages) {
+    pipeline.init(threadIdx.x, kConsumerWarps, params.scheduler.cluster_blocks());
+  }
+  publish_barriers();
   pdl_wait();
 
   if (warp < kConsumerWarps) {
@@ -213,7 +237,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     consume<T, Epilogue>(params, pipeline, smem, warp);
   } else {
     warpgroup_reg_dealloc<kProducerRegisters>();
-    if (warp == kConsumerWarps && elect_one()) produce(params, pipeline, smem);
+    if (warp == kConsumerWarps && elect_one()) produce<T>(params, pipeline, smem);
   }
 }
 
@@ -242,31 +266,26 @@ cudaError_t make_video_map(CUtensorMap& map, const Params& params, const ConstVi
                                         {args.samples, video.sample_stride, 1}});
 }
 
-/// Packs the weight if that is needed, and makes its tensor map, which permutes rows as the GEMM's.
+/// The weight's tensor map, which permutes rows as the GEMM's does.
 template <typename T>
-cudaError_t prepare_weight(Params& params, cudaStream_t stream) {
+cudaError_t make_weight_map(Params& params) {
   const Args& args = params.args;
-  const std::int64_t subtiles =
-      ceil_div(args.out_channels, has_vectors(args) ? kSubtileN : kNarrowChannels);
   const std::int64_t k = (std::int64_t{args.kernel.frames} << params.scheduler.phase_shift) *
                          params.taps.rows * params.taps.columns * params.channels;
-  const bool is_ready = has_ready_weight(args);
-  const cudaError_t status =
-      make_tensor_map<T, kRowBytes>(params.weight, is_ready ? args.weight.data : args.workspace,
-                                    {{k, 1, kBlockK},
-                                     {2, k, 2},
-                                     {4, 8 * k, 4},
-                                     {4, 2 * k, 4},
-                                     {subtiles, kSubtileN * k, params.scheduler.subtiles}});
-  if (status != cudaSuccess || is_ready) return status;
-  return pack_weight<T>(args, static_cast<int>(subtiles) * kSubtileN, params.channels, stream);
+  return make_tensor_map<T, kRowBytes>(
+      params.weight, has_ready_weight(args) ? args.weight.data : args.workspace,
+      {{k, 1, kBlockK},
+       {2, k, 2},
+       {4, 8 * k, 4},
+       {4, 2 * k, 4},
+       {count_subtiles(args), kSubtileN * k, params.scheduler.subtiles}});
 }
 
 /// All of Params but the tensor maps.
 Params make_params(const Args& args, const TileScheduler& scheduler) {
   Params params{.args = args, .scheduler = scheduler, .taps = Taps::of(args)};
   const Taps& taps = params.taps;
-  params.channels = static_cast<int>(ceil_div(args.in_channels, kBlockK)) * kBlockK;
+  params.channels = padded_channels(args);
   params.frame_k_tiles = params.channels / kBlockK * taps.columns * taps.rows / taps.per_box;
   params.box_bytes = (kPatchPixels + (taps.per_box - 1) * scheduler.patch_width()) * kRowBytes;
   params.tap_bytes = scheduler.subtiles * kSubtileN * kRowBytes;
@@ -280,22 +299,20 @@ Params make_params(const Args& args, const TileScheduler& scheduler) {
                           ? std::sqrt(channels) / args.norm.epsilon
                           : std::numeric_limits<float>::infinity();
   params.partials = partials_of(args);
+  params.overflow = overflow_of(args);
   return params;
 }
 
+/// Enqueues the tiles of one @p scheduler.
 template <typename T>
-cudaError_t launch_as(const Args& args, cudaStream_t stream) {
-  int multiprocessors = 0;
-  if (const cudaError_t status = count_multiprocessors(multiprocessors)) return status;
-  const TileScheduler scheduler = choose_scheduler(args, multiprocessors);
-  if (scheduler.tiles == 0) return cudaErrorInvalidValue;
+cudaError_t launch_tiles(const Args& args, const TileScheduler& scheduler, int multiprocessors,
+                         cudaStream_t stream) {
   Params params = make_params(args, scheduler);
-
   cudaError_t status = make_video_map<T>(params.input, params, args.input, args.input_size.frames);
   if (status == cudaSuccess && args.cache_frames > 0) {
     status = make_video_map<T>(params.cache, params, args.cache, args.cache_frames);
   }
-  if (status == cudaSuccess) status = prepare_weight<T>(params, stream);
+  if (status == cudaSuccess) status = make_weight_map<T>(params);
   if (status != cudaSuccess) return status;
 
   // The widest tiles leave few registers, so the others have a kernel of their own.
@@ -306,10 +323,27 @@ cudaError_t launch_as(const Args& args, cudaStream_t stream) {
   constexpr int kSharedBytes = kPipelineBytes + 8 * kRowBytes;  // Room to align the stages.
   status = allow_shared_bytes(kernel, kSharedBytes);
   if (status != cudaSuccess) return status;
-  status = launch_pdl(kernel, std::min<std::int64_t>(scheduler.tiles, multiprocessors), kThreads,
-                      stream, params, 0, kSharedBytes);
+  const auto blocks = std::min<std::int64_t>(scheduler.end - scheduler.first, multiprocessors);
+  return launch_pdl(kernel, blocks, kThreads, stream, params, scheduler.cluster_blocks(),
+                    kSharedBytes);
+}
+
+template <typename T>
+cudaError_t launch_as(const Args& args, cudaStream_t stream) {
+  int multiprocessors = 0;
+  if (const cudaError_t status = count_multiprocessors(multiprocessors)) return status;
+  multiprocessors -= multiprocessors % 2;  // Whole clusters.
+  const auto [bulk, tail] = choose_schedule(args, multiprocessors);
+  if (bulk.end == 0) return cudaErrorInvalidValue;
+
+  cudaError_t status = has_ready_weight(args) ? cudaSuccess : pack_weight<T>(args, stream);
+  for (const TileScheduler& scheduler : {bulk, tail}) {
+    if (status == cudaSuccess && scheduler.end > 0) {
+      status = launch_tiles<T>(args, scheduler, multiprocessors, stream);
+    }
+  }
   if (status != cudaSuccess || args.statistics == nullptr) return status;
-  return merge_statistics(args, static_cast<int>(scheduler.patches.value()) * kConsumers, stream);
+  return merge_statistics(args, bulk.patches * kConsumers, stream);
 }
 
 }  // namespace
@@ -318,7 +352,7 @@ cudaError_t launch(const Args& args, cudaStream_t stream) {
   if (!is_valid(args)) return cudaErrorInvalidValue;
   if (args.is_empty()) return cudaSuccess;
   return with_one_of<__nv_bfloat16, __half>(
-      args.dtype, [&]<typename T>() { return launch_as<T>(args, stream); });
+      args.dtype, [&]<typename T>() { return launch_as<T>(with_joined_rows(args), stream); });
 }
 
 }  // namespace workbook::convolution

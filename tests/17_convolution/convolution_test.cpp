@@ -291,6 +291,19 @@ TEST_F(ConvolutionProduction, OneTapInSpace) {
   ASSERT_TRUE(passes({1, {3, 2, 2}, 4, 4, {3, 1, 1}, {2, 1, 1}, {2, 0, 0}, kNone}));
 }
 
+TEST_F(ConvolutionProduction, PointwisePatchesRunOnFromRowToRow) {
+  Case given = causal(1, 1);
+  given.size = {1, 9, 30};
+  given.kernel = {3, 1, 1};
+  given.before = {2, 0, 0};
+  given.after = {0, 0, 0};
+  given.has_addends = true;
+  given.extra = Extra::kStatistics;
+  ASSERT_TRUE(passes(given));
+  given.outputs = {.group_gap = 16};  // Now they cannot.
+  ASSERT_TRUE(passes(given));
+}
+
 TEST_F(ConvolutionProduction, Upsampling) {
   ASSERT_TRUE(passes({.size = {1, 3, 9}, .upsamples = true, .extra = Extra::kStatistics}));
   Case given = causal(1, 1);

@@ -114,13 +114,8 @@ def choose_peers(subject):
 
 def measure_model(name, faults):
     subject = load_case(name)
-    rounds = (
-        5
-        if name in (*LAUNCH_BOUND, *HOST_BOUND)
-        else 3
-        if name in (*HEADLINE, *TRAINED, *ADAPTED, *FAMILIES, *UNFUSED, *VIDEO_VAES)
-        else 1
-    )
+    rounds = 2 if name in (*HEADLINE, *ADAPTED, *VIDEO_VAES) else 1
+    rounds = 3 if name in (*LAUNCH_BOUND, *HOST_BOUND) else rounds
     comparison = compare(subject, choose_peers(subject), rounds=rounds)
     print(f"{name}: {subject.description}", display.comparison_text(comparison), sep="\n")
     if os.environ.get("WORKBOOK_PROFILE") == "1":

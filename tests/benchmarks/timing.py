@@ -20,7 +20,9 @@ FEWEST_ROUNDS, MOST_ROUNDS = 7, 21
 SETTLED = 0.0025  # The standard error of a median, over that median, at which the rounds stop.
 # What takes this many times as long as ours decides nothing, and gets only a few rounds.
 SLOW, SLOW_ROUNDS = 2, 3
-SETTLING_SECONDS, SUSTAINED_SECONDS = 0.3, 0.12
+# At the power limit the clock swings by a tenth, with a period of about a second. What is too slow
+# to reach that limit is timed only briefly.
+SETTLING_SECONDS, SUSTAINED_SECONDS, BRIEF_SECONDS = 0.1, 1.0, 0.12
 PEERS_WITHOUT_GPU = ("eager", "cublas", "cublaslt", "unfused", "cute")
 
 
@@ -160,9 +162,11 @@ def sustained(timers):
 
     times, limit = {}, 2 * SLOW * timers["ours"]()
     for name, timer in timers.items():
-        if timer() <= limit:
+        is_fast = timer() <= limit
+        if is_fast:
             samples(timer, SETTLING_SECONDS)
-        times[name] = statistics.fmean(samples(timer, SUSTAINED_SECONDS))
+        seconds = SUSTAINED_SECONDS if is_fast else BRIEF_SECONDS
+        times[name] = statistics.fmean(samples(timer, seconds))
     return times
 
 

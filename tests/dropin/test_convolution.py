@@ -88,6 +88,21 @@ def test_borders_and_upsampling(mode, upsample, channels):
     assert_rounded_once(actual, F.conv2d(padded, exact(weight)), 4 if upsample else 1)
 
 
+@pytest.mark.parametrize(
+    ("largest_weight", "largest_input"), [(57344.0, 2.0**-8), (7 * 2.0**-24, 2.0**12)]
+)
+@pytest.mark.parametrize("outer", [3, 16])
+def test_upsampling_is_exact_at_both_ends_of_fp16(largest_weight, largest_input, outer):
+    """Sums of the largest weights overflow fp16, and a quarter of the smallest would vanish."""
+    input = (torch.randint(-4, 5, (2, 8, 3, 4)) * largest_input / 4).to(DEVICE, torch.float16)
+    weight = (torch.randint(8, (outer, 8, 3, 3)) * largest_weight / 7).to(DEVICE, torch.float16)
+    bias = draw(outer, dtype=torch.float16, scale=largest_input * largest_weight)
+    large = F.interpolate(exact(input), scale_factor=2)
+    expected = F.conv2d(large, exact(weight), exact(bias), padding=1)
+    actual = conv2d(input, weight, bias, padding=1, upsample=True)
+    torch.testing.assert_close(actual.double(), expected, rtol=2**-10, atol=2**-24)
+
+
 @pytest.mark.parametrize("mode", ["zeros", "replicate"])
 @pytest.mark.parametrize("chunks", [(9,), (1, 4, 4), (1, 1, 7)], ids=str)
 def test_a_causal_convolution_has_one_result_in_any_chunks(chunks, mode):
@@ -216,6 +231,21 @@ def test_it_compiles_to_one_graph_and_counts_torchs_flops():
         expected = layer(input)
     assert counter.get_total_flops() == 2 * 20 * weight.numel()
     assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(input), expected)
+
+
+@pytest.mark.gpu
+def test_a_last_wave_in_narrower_tiles_has_the_same_results():
+    # One patch more than the card has multiprocessors.
+    patches = torch.cuda.get_device_properties(0).multi_processor_count + 1
+    input, weight = last(draw(1, 512, 16, 16 * patches)), last(draw_weight(192, 512, 3, 3))
+    residual = last(draw(1, 192, 16, 16 * patches))
+    (result, statistics), names = launched_kernels(
+        lambda: conv2d(input, weight, padding=1, residual=residual, return_statistics=True)
+    )
+    assert sum("convolution_kernel" in name for name in names) == 2
+    assert_rounded_once(result, F.conv2d(exact(input), exact(weight), padding=1) + residual)
+    means = exact(result).view(1, 48, 4, 16, -1).mean((2, 3, 4))
+    torch.testing.assert_close(statistics[..., 1].double(), means, rtol=0, atol=1e-5)
 
 
 @pytest.mark.gpu

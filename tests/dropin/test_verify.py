@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import json
 import math
+import math
 import runpy
 import sys
 
@@ -262,10 +263,20 @@ def test_timing_interleaves_and_leaves_out_the_pass_that_follows_another_variant
         spent.extend(queued)
         queued.clear()
 
-    runs = {"a": lambda: run("a", 0.2), "b": lambda: run("b", 1.0)}
+    runs = {"a": lambda: run("a", 0.6), "b": lambda: run("b", 1.5)}
     times = comparison.median_times(runs, 2, synchronize, lambda: sum(spent))
-    assert times == {"a": pytest.approx(0.2e6), "b": pytest.approx(1e6)}
+    assert times == {"a": pytest.approx(0.6e6), "b": pytest.approx(1.5e6)}
     assert "".join(order) == "aaabb" * 2
+
+
+def test_a_swinging_clock_favours_no_place_in_the_order():
+    now = [0.0]
+
+    def run():
+        now[0] += 0.02 * (1 + 0.1 * math.sin(2 * math.pi * now[0] / 0.93))
+
+    times = comparison.median_times(dict.fromkeys("abcd", run), 1, lambda: None, lambda: now[0])
+    assert max(times.values()) < 1.02 * min(times.values())
 
 
 @pytest.mark.parametrize(

@@ -88,12 +88,12 @@ class PipelineProducer {
 template <int kBlocks, int kArrivals = 1>
 class PipelineConsumer {
  public:
-  /// Starts at the first of @p stages.
-  __device__ PipelineConsumer(StageBarriers* barriers, int stages, int lane)
-      : full_(uniform(shared_address(&barriers->full))), stages_(stages), signals_(lane < kBlocks) {
+  /// Starts at the first of @p stages, in a cluster of so many @p blocks.
+  __device__ PipelineConsumer(StageBarriers* barriers, int stages, int lane, int blocks)
+      : full_(uniform(shared_address(&barriers->full))), stages_(stages), signals_(lane < blocks) {
     empty_ = shared_address(&barriers->empty);
     // Lane i signals block i.
-    if constexpr (kBlocks > 1) empty_ = address_in_block(empty_, lane % kBlocks);
+    if constexpr (kBlocks > 1) empty_ = address_in_block(empty_, blocks == 1 ? 0 : lane % kBlocks);
     empty_ = __shfl_sync(~0U, empty_, lane % kBlocks);
   }
 
@@ -140,7 +140,8 @@ class PipelineConsumer {
  * @brief A pipeline's barriers. It lies in shared memory, and gives out both ends.
  * @tparam kMaxStages The stages for which it has room. Its ends may be told to use fewer.
  * @tparam kBlocks The blocks of the cluster, if they fill one another's stages by multicast. A
- * stage is then empty only when the consumers of all blocks have released it.
+ * stage is then empty only when the consumers of all blocks have released it. A kernel may name
+ * fewer at run time.
  * @tparam kArrivals What a warp's release counts for: 1, or 32 if lanes may release one by one.
  */
 template <int kMaxStages, int kBlocks = 1, int kArrivals = 1>
@@ -149,21 +150,21 @@ struct Pipeline {
   using Consumer = PipelineConsumer<kBlocks, kArrivals>;  ///< The end that reads them.
 
   /**
-   * @brief Prepares @p stage for @p consumer_warps in each block.
+   * @brief Prepares @p stage for @p consumer_warps in each of so many @p blocks.
    * @pre One thread calls it for each stage. Then a `__syncthreads()` follows, or in a cluster
    *      publish_barriers().
    */
-  __device__ void init(unsigned stage, int consumer_warps) {
+  __device__ void init(unsigned stage, int consumer_warps, int blocks = kBlocks) {
     init_barrier(&barriers[stage].full);
-    init_barrier(&barriers[stage].empty, kBlocks * consumer_warps * kArrivals);
+    init_barrier(&barriers[stage].empty, blocks * consumer_warps * kArrivals);
   }
 
   /// The producer's end.
   __device__ Producer producer(int stages = kMaxStages) { return {barriers, stages}; }
 
   /// A consuming warp's end, for the thread that is its @p lane. The whole warp must call it.
-  __device__ Consumer consumer(int lane, int stages = kMaxStages) {
-    return {barriers, stages, lane};
+  __device__ Consumer consumer(int lane, int stages = kMaxStages, int blocks = kBlocks) {
+    return {barriers, stages, lane, blocks};
   }
 
   StageBarriers barriers[kMaxStages];  ///< Those of each stage.

@@ -11,6 +11,7 @@
 #include "device/hopper/pipeline.cuh"
 #include "device/hopper/swizzle.cuh"
 #include "device/hopper/wgmma.cuh"
+#include "device/vector.cuh"
 #include "operators/block_mask.h"
 
 namespace workbook::attention {
@@ -37,24 +38,27 @@ struct KernelTraits {
   /// Channels in a head.
   static constexpr int kHeadSize = kSize;
   /// A head of 512 is too wide for one warpgroup's registers. Two peer warpgroups then take the
-  /// same queries, and each computes all their scores and half of their output.
+  /// same queries, and each has half of the channels, as in step 8.
   static constexpr int kPeers = kSize == 512 ? 2 : 1;
   /// Consumer warpgroups. With small heads the softmax takes longer than the GEMMs.
   static constexpr int kConsumers = kSize == 64 ? 3 : 2;
   /// Queries in a tile.
   static constexpr int kBlockM = kConsumers / kPeers * kWgmmaM;
-  /// Keys in a tile: as many as the registers hold, and the shared memory in at least four stages.
-  static constexpr int kBlockN = kSize == 512               ? 32
-                                 : kSize == 256 || kHasBias ? 64
-                                 : kSize == 192             ? 96
-                                 : kForVideo                ? 144
-                                                            : 128;
+  /// Keys in a tile: as many as the registers hold, and the shared memory in kKvStages.
+  static constexpr int kBlockN = kSize >= 256 || kHasBias ? 64
+                                 : kSize == 192           ? 96
+                                 : kForVideo              ? 144
+                                                          : 128;
   /// Whether consumers keep Q in registers, which frees its stage for the next tile.
   static constexpr bool kQInRegisters = kSize > 64 && kSize <= 128;
   /// Stages in the pipeline of Q.
   static constexpr int kQStages = kSize == 64 ? 2 : 1;
   /// Stages in the pipeline through which tiles of K and of V pass alternately.
-  static constexpr int kKvStages = kSize == 64 ? 8 : kSize > 128 ? 4 : kHasBias ? 6 : 5;
+  static constexpr int kKvStages = kSize == 64   ? 8
+                                   : kPeers > 1  ? 2
+                                   : kSize > 128 ? 4
+                                   : kHasBias    ? 6
+                                                 : 5;
   /// Blocks in a cluster. They take neighbouring tiles of Q, and share K and V by multicast.
   /// The rows of a head of 72 straddle cache lines, so one block's TMA cannot load them in time.
   static constexpr int kClusterBlocks = kForVideo || kSize == 80 ? 2 : 1;
@@ -69,6 +73,8 @@ struct KernelTraits {
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
   /// Whether the tiles are the blocks of a BlockMask.
   static constexpr bool kTakesBlocks = kBlockM == BlockMask::kSide && kBlockN == BlockMask::kSide;
+  /// The scores that a thread hands to its peer at a time. There is no room for all of them.
+  static constexpr int kExchangeScores = 16;
   /// Columns of the output that one consumer computes.
   static constexpr int kColumns = kSize / kPeers;
   /// K of one `wgmma`, which is the same for bf16 and fp16.
@@ -107,6 +113,9 @@ struct SharedStorage {
   std::uint32_t ones[Traits::kStepK * kSwizzleBytes / 4];
   /// Tiles of Args::bias, swizzled. K is always in an even stage, whose barriers guard these too.
   char bias[Traits::kKvStages / 2][Traits::kHasBias ? Traits::kBlockM : 1][kSwizzleBytes];
+  /// The exchange buffers, through which peers add up their halves of each score.
+  Vector<float> exchange[Traits::kPeers][Traits::kExchangeScores / kVectorSize<float>]
+                        [Traits::kPeers > 1 ? kWarpgroupSize : 1];
   float biases[Traits::kKvStages][Traits::kBlockN];  ///< One for each key, in units of log2.
   std::uint32_t flags[Traits::kKvStages];            ///< Bits of KeyTileFlag.
   KvPipeline kv_pipeline;                            ///< Guards #kv, #biases and #flags.

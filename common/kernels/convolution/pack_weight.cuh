@@ -4,12 +4,17 @@
  *
  * The result is `[rows, frames, phases, Taps::rows, Taps::columns, channels]`. Zeros pad the rows
  * to whole sub-tiles, and the channels to whole k-tiles.
+ *
+ * Upsampling sums up to four taps, which can overflow fp16. If one sum does, a second launch stores
+ * a quarter of each, and the convolution walks K four times. Always scaling would cost the smallest
+ * weights two bits, since they are subnormal.
  */
 #pragma once
 
 #include <cuda_runtime.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #include "device/elements.cuh"
 #include "device/launch.cuh"
@@ -18,13 +23,31 @@
 
 namespace workbook::convolution {
 
+/// The most taps that upsampling sums.
+inline constexpr int kFoldedTaps = 4;
+
+/// The word of the workspace that is not 0 if a sum has overflowed. Null if none can.
+inline int* overflow_of(const Args& args) {
+  if (!folds_in_fp16(args)) return nullptr;
+  return reinterpret_cast<int*>(static_cast<char*>(args.workspace) + weight_workspace_bytes(args) -
+                                sizeof(float4));
+}
+
+/// How often the convolution must add the products of the weight that pack_weight() has left.
+template <typename T>
+__device__ int count_passes(const Params& params) {
+  if constexpr (!std::is_same_v<T, __half>) return 1;
+  return params.overflow != nullptr && *params.overflow != 0 ? kFoldedTaps : 1;
+}
+
 /// The argument of pack_kernel().
 struct Packing {
   Args args;       ///< The result goes to its workspace.
-  int rows;        ///< Of the result.
-  int channels;    ///< Likewise.
+  int channels;    ///< Of the result.
   bool is_narrow;  ///< Whether a sub-tile has only kNarrowChannels output channels,
   bool is_folded;  ///< and whether folds_columns().
+  int* overflow;   ///< See overflow_of().
+  bool is_second;  ///< Whether this is the launch that mends an overflow.
 };
 
 /// The tap of a 2x2 kernel on the input that tap @p tap of a 3x3 becomes, in the @p phase 0 or 1.
@@ -45,7 +68,7 @@ __global__ void pack_kernel(const Packing packing) {
   const int out = packing.is_narrow ? row / 8 * 2 + row % 2 : row;
   const int own_column = row % 8 / 2;
   pdl_wait();
-  if (channel >= packing.channels) return;
+  if (channel >= packing.channels || (packing.is_second && *packing.overflow == 0)) return;
 
   const Weight& weight = args.weight;
   const T* const source = static_cast<const T*>(weight.data) + out * weight.out_stride +
@@ -72,8 +95,16 @@ __global__ void pack_kernel(const Packing packing) {
       const int dx = i % 3;
       sums[phase][phase_tap(phase / 2, dy)][phase_tap(phase % 2, dx)] += to_float(taps[dy][dx]);
     }
+    const float share = packing.is_second ? 1.0F / kFoldedTaps : 1.0F;
+    bool overflows = false;
 #pragma unroll
-    for (int i = 0; i < 16; ++i) store(16, i, from_float<T>(sums[i / 4][i / 2 % 2][i % 2]));
+    for (int i = 0; i < 16; ++i) {
+      const float sum = sums[i / 4][i / 2 % 2][i % 2];
+      const T rounded = from_float<T>(sum * share);
+      overflows |= isfinite(sum) && isinf(to_float(rounded));
+      store(16, i, rounded);
+    }
+    if (overflows && packing.overflow != nullptr) atomicOr(packing.overflow, 1);
   } else if (packing.is_folded) {
 #pragma unroll
     for (int dy = 0; dy < 3; ++dy) {
@@ -87,15 +118,25 @@ __global__ void pack_kernel(const Packing packing) {
   }
 }
 
-/// Enqueues the rewriting of the weight of @p args, to so many @p rows and @p channels.
+/// Enqueues the rewriting of the weight of @p args.
 template <typename T>
-cudaError_t pack_weight(const Args& args, int rows, int channels, cudaStream_t stream) {
+cudaError_t pack_weight(const Args& args, cudaStream_t stream) {
   constexpr int kMaxThreads = 256;
+  const int channels = padded_channels(args);
   const std::int64_t chunks = ceil_div(channels, kMaxThreads);
   const auto threads = static_cast<unsigned>(ceil_div(channels, chunks * kWarpSize) * kWarpSize);
-  return launch_pdl(pack_kernel<T>, ceil_div(channels, threads) * rows * args.kernel.frames,
-                    threads, stream,
-                    Packing{args, rows, channels, !has_vectors(args), folds_columns(args)});
+  const std::int64_t blocks =
+      ceil_div(channels, threads) * count_subtiles(args) * kSubtileN * args.kernel.frames;
+  int* const overflow = overflow_of(args);
+  const auto pack = [&](bool is_second) {
+    return launch_pdl(
+        pack_kernel<T>, blocks, threads, stream,
+        Packing{args, channels, !has_vectors(args), folds_columns(args), overflow, is_second});
+  };
+  if (overflow == nullptr) return pack(false);
+  cudaError_t status = cudaMemsetAsync(overflow, 0, sizeof(int), stream);
+  if (status == cudaSuccess) status = pack(false);
+  return status == cudaSuccess ? pack(true) : status;
 }
 
 }  // namespace workbook::convolution

@@ -32,7 +32,18 @@ inline constexpr int kMaxStages = 8;                       ///< Narrow tiles hav
 inline constexpr int kPipelineBytes = 220 * 1024;          ///< For all stages together.
 
 /// The barriers of the stages.
-using MainloopPipeline = Pipeline<kMaxStages>;
+using MainloopPipeline = Pipeline<kMaxStages, /*kBlocks=*/2>;
+
+/// The sub-tiles that cover all output channels.
+inline int count_subtiles(const Args& args) {
+  return static_cast<int>(
+      ceil_div(args.out_channels, has_vectors(args) ? kSubtileN : kNarrowChannels));
+}
+
+/// The input channels, rounded up to whole k-tiles.
+inline int padded_channels(const Args& args) {
+  return static_cast<int>(ceil_div(args.in_channels, kBlockK)) * kBlockK;
+}
 
 /// A consumer thread's elements of a tile of up to @p kSubtiles.
 template <int kSubtiles>
@@ -73,6 +84,7 @@ struct Params {
   float norm_epsilon;       ///< what is added under the root,
   float max_factor;         ///< and the most that a pixel is multiplied by.
   float4* partials;         ///< For Args::statistics: a state for each entry, patch and consumer.
+  const int* overflow;      ///< See overflow_of().
 };
 
 /// The taps in time that an output frame has. Those that would read only zeros are left out.

@@ -6,9 +6,7 @@
  */
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
-#include <limits>
 
 #include "device/divisor.cuh"
 #include "device/grid.cuh"
@@ -43,39 +41,50 @@ struct Tile {
   int patch;    ///< Numbers the patches, frames and phases of a sample.
 };
 
-/// The tiles of one convolution, in order. Block `b` takes numbers `b`, `b + blocks` and so on.
+/**
+ * @brief The tiles of one launch. Block `b` takes `first + b`, `first + b + blocks` and so on.
+ *
+ * The two blocks of a cluster take the same tile at two places, so they need the same weights.
+ */
 struct TileScheduler {
-  std::int64_t tiles = 0;    ///< In all.
+  std::uint32_t first = 0;   ///< The number of the first tile.
+  std::uint32_t end = 0;     ///< One after that of the last.
   int width_shift = 4;       ///< A patch is `1 << width_shift` pixels wide.
   int patch_step = 16;       ///< Columns from one patch to the next.
   int phase_shift = 0;       ///< There are `1 << phase_shift` phases.
+  int cluster_shift = 0;     ///< A cluster has `1 << cluster_shift` blocks: 1 or 2.
   int subtiles = 1;          ///< In a tile.
+  int patches = 1;           ///< The values of Tile::patch.
   Divisor n_tiles{1};        ///< Tiles along the output channels.
   Divisor frames{1};         ///< Of the output.
   Divisor patch_columns{1};  ///< Patches side by side.
-  Divisor patches{1};        ///< The values of Tile::patch.
+  Divisor places{1};         ///< Patches in a frame.
 
   __host__ __device__ int patch_width() const { return 1 << width_shift; }  ///< In pixels.
   __host__ __device__ int patch_height() const { return kPatchPixels >> width_shift; }  ///< Too.
+  __host__ __device__ int cluster_blocks() const { return 1 << cluster_shift; }         ///< 1 or 2.
 
   /// Tile number @p index. Those that read the same pixels follow one another, to find them in L2.
   __device__ Tile tile(std::uint32_t index) const {
-    const std::uint32_t number = n_tiles.quotient(index);
-    const std::uint32_t patch = patches.remainder(number);
-    const std::uint32_t place = frames.quotient(patch >> phase_shift);
-    return {.sample = static_cast<int>(patches.quotient(number)),
-            // First frames may have fewer taps. Turned by `place`, they do not all go to one block.
-            .frame = static_cast<int>(frames.remainder((patch >> phase_shift) + place)),
+    const std::uint32_t number = n_tiles.quotient(index >> cluster_shift);
+    const std::uint32_t phase = number & ((1U << phase_shift) - 1);
+    const std::uint32_t turn = frames.quotient(number >> phase_shift);
+    // First frames may have fewer taps. Moved on by `turn`, they do not all go to one block.
+    const std::uint32_t frame = frames.remainder((number >> phase_shift) + turn);
+    const std::uint32_t in_batch = (turn << cluster_shift) + (index & cluster_shift);
+    const std::uint32_t place = places.remainder(in_batch);
+    return {.sample = static_cast<int>(places.quotient(in_batch)),
+            .frame = static_cast<int>(frame),
             .y = static_cast<int>(patch_columns.quotient(place)) * patch_height(),
             .x = static_cast<int>(patch_columns.remainder(place)) * patch_step,
-            .phase = static_cast<int>(patch & ((1U << phase_shift) - 1)),
-            .subtile = static_cast<int>(n_tiles.remainder(index)) * subtiles,
-            .patch = static_cast<int>(patch)};
+            .phase = static_cast<int>(phase),
+            .subtile = static_cast<int>(n_tiles.remainder(index >> cluster_shift)) * subtiles,
+            .patch = static_cast<int>(((place * frames.value() + frame) << phase_shift) + phase)};
   }
 };
 
-/// The scheduler for one shape of patch and tiles of @p subtiles. Its `tiles` is 0 if they are too
-/// many.
+/// The scheduler of all tiles, for one shape of patch and tiles of @p subtiles. Its `end` is 0 if
+/// they are too many.
 inline TileScheduler make_scheduler(const Args& args, int width_shift, int subtiles) {
   TileScheduler scheduler{.width_shift = width_shift,
                           .patch_step = (1 << width_shift) - (folds_columns(args) ? 2 : 0),
@@ -92,53 +101,15 @@ inline TileScheduler make_scheduler(const Args& args, int width_shift, int subti
     tiles *= count;
     if (tiles >= Divisor::kLimit / 2) return scheduler;
   }
-  scheduler.tiles = tiles;
+  scheduler.end = static_cast<std::uint32_t>(tiles);
   scheduler.n_tiles = Divisor(static_cast<std::uint32_t>(n_tiles));
   scheduler.frames = Divisor(args.output_size.frames);
   scheduler.patch_columns = Divisor(static_cast<std::uint32_t>(columns));
-  scheduler.patches = Divisor(static_cast<std::uint32_t>(columns * rows * frames));
+  scheduler.places = Divisor(static_cast<std::uint32_t>(columns * rows));
+  scheduler.patches = static_cast<int>(columns * rows * frames);
+  // A narrow tile has next to no weights.
+  if (has_vectors(args) && columns * rows * args.samples % 2 == 0) scheduler.cluster_shift = 1;
   return scheduler;
-}
-
-/// The time that a tile of @p subtiles takes. The unit is the time of one sub-tile's products.
-inline float tile_cost(const Args& args, int subtiles) {
-  // Every tile reads its patch, however narrow it is. Without a halo, it also loads it for each
-  // tap.
-  const bool has_halo = args.kernel.height == 3 && args.stride.height == 1;
-  return static_cast<float>(subtiles) + (has_halo ? 0.4F : 1.2F);
-}
-
-/// The scheduler that should finish first with so many @p blocks.
-inline TileScheduler choose_scheduler(const Args& args, int blocks) {
-  constexpr int kSquare = 4;
-  TileScheduler best = make_scheduler(args, kSquare, 1);
-  if (!has_vectors(args) || best.tiles == 0) return best;
-
-  // The patch that overhangs the image least. A narrower one has less halo, and so wins a tie.
-  int width_shift = kSquare;
-  for (const int shift : {3, 5}) {
-    const TileScheduler other = make_scheduler(args, shift, 1);
-    if (other.tiles > 0 && other.tiles < best.tiles + (shift < kSquare ? 1 : 0)) {
-      best = other;
-      width_shift = shift;
-    }
-  }
-
-  // The width that loses least to wave quantisation. A norm needs all of a pixel in one tile.
-  const int needed =
-      std::max(static_cast<int>(ceil_div(args.out_channels, kSubtileN)), kMinSubtiles);
-  float min_cost = std::numeric_limits<float>::infinity();
-  for (int subtiles = args.norm.is_on ? needed : kMinSubtiles;
-       subtiles <= std::min(needed, kMaxSubtiles); ++subtiles) {
-    const TileScheduler other = make_scheduler(args, width_shift, subtiles);
-    const float cost =
-        static_cast<float>(ceil_div(other.tiles, blocks)) * tile_cost(args, subtiles);
-    if (cost < min_cost) {
-      min_cost = cost;
-      best = other;
-    }
-  }
-  return best;
 }
 
 }  // namespace workbook::convolution

@@ -124,7 +124,7 @@ __device__ __forceinline__ void store_statistics(Accumulator<kSubtiles>& acc,
     total = merge(total, {counts[parity][warp], found.x, found.y});
   }
   const std::int64_t row = std::int64_t{own.tile.sample} * entries + entry;
-  const std::int64_t patch = row * params.scheduler.patches.value() + own.tile.patch;
+  const std::int64_t patch = row * params.scheduler.patches + own.tile.patch;
   params.partials[patch * kConsumers + consumer] = pack(total);
 }
 

@@ -23,9 +23,9 @@ inline constexpr int kUnitBytes = 16;
 template <typename Stages>
 class BasicMainloop {
  public:
-  /// For @p lane of a consumer's warp, in a pipeline that uses so many @p stages.
-  __device__ BasicMainloop(Stages& pipeline, int stages, int lane)
-      : consumer_(pipeline.consumer(lane, stages)) {}
+  /// For the warp that has this end of the pipeline.
+  __device__ explicit BasicMainloop(const typename Stages::Consumer& consumer)
+      : consumer_(consumer) {}
 
   /// Starts @p k_tiles more k-tiles, at least one. `multiply(stage)` issues the `wgmma` of one.
   template <typename Multiply>
@@ -60,7 +60,7 @@ class Mainloop : public BasicMainloop<MainloopPipeline> {
   /// For @p lane of the warpgroup @p consumer. The stages start at @p smem.
   __device__ Mainloop(const Params& params, MainloopPipeline& pipeline, std::uint32_t smem,
                       int consumer, int lane)
-      : BasicMainloop(pipeline, params.stages, lane),
+      : BasicMainloop(pipeline.consumer(lane, params.stages)),
         input_(make_smem_descriptor(uniform(smem + consumer * kWgmmaM * kSwizzleBytes))),
         weight_(make_smem_descriptor(uniform(smem + kInputBytes))),
         stage_units_(uniform(params.stage_bytes / kUnitBytes)) {}

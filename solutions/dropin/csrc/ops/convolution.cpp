@@ -186,10 +186,12 @@ void convolution_out(Tensor input_tensor, Tensor weight_tensor, OptionalTensor b
       per_channel("the norm's shift", std::move(norm_shift), input, result);
   for (const Operand* read :
        {&std::as_const(input), &weight, pointer_to(cache), pointer_to(residual), pointer_to(bias),
-        pointer_to(embedding), pointer_to(gain), pointer_to(scale), pointer_to(shift),
-        pointer_to(statistics)}) {
-    if (read != nullptr) check_disjoint(result, *read);
+        pointer_to(embedding), pointer_to(gain), pointer_to(scale), pointer_to(shift)}) {
+    if (read == nullptr) continue;
+    check_disjoint(result, *read);
+    if (statistics) check_disjoint(*statistics, *read);
   }
+  if (statistics) check_disjoint(result, *statistics);
 
   Args args = geometry_of(input, weight, result);
   args.stride = {narrowed(frame_stride), narrowed(stride), narrowed(stride)};

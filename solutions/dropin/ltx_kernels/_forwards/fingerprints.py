@@ -41,6 +41,7 @@ FINGERPRINTS: dict[str, tuple[str, ...]] = {
     "diffusers.models.autoencoders.autoencoder_kl_ltx:LTXVideoDecoder3d.forward": ("a9be53bc511c44f1",),
     "diffusers.models.autoencoders.autoencoder_kl_ltx:LTXVideoEncoder3d.forward": ("773ff6dbde8bd630",),
     "diffusers.models.autoencoders.autoencoder_kl_ltx:LTXVideoResnetBlock3d.forward": ("af22d659db48f6da",),
+    "diffusers.models.autoencoders.autoencoder_kl_ltx:LTXVideoUpBlock3d.forward": ("503a253bb28a91a2",),
     "diffusers.models.autoencoders.autoencoder_kl_ltx:LTXVideoUpsampler3d.forward": ("bddb5b67306d9136",),
     "diffusers.models.autoencoders.autoencoder_kl_qwenimage:QwenImageCausalConv3d.forward": ("8f69ab4145645da4", "30009ecc89b66e3c"),
     "diffusers.models.autoencoders.autoencoder_kl_qwenimage:QwenImageDecoder3d.forward": ("42fbacdce91c0189", "523080489ae07128"),

@@ -21,7 +21,9 @@ from .subject import Subject
 # The card lowers its clock some 50 ms after it passes its power limit. So a variant's first pass is
 # faster after a variant that draws little power, and tells little of a whole pipeline.
 _SETTLING_SECONDS = 0.1
-_TIMED_SECONDS = 0.35
+# At that limit the clock then swings, with a period of about a second. A shorter window would
+# favour a variant by several percent, depending on its place in the order.
+_TIMED_SECONDS = 1.0
 _WARM_UP_PASSES, _WARM_UP_SECONDS = 8, 2.0
 #: A patched model may be this many times as far from the fp32 model as the stock one is.
 ALLOWED_ERROR_RATIO = 1.1

@@ -22,7 +22,8 @@ from ..layers.fused.images import (
 from ..layers.fused.kernel_convolution import KernelConvolution, read_convolution
 from ..layers.fused.memory_format import channels_last_inside, has_channels_last_weight
 from ..layers.fused.norms import read_norm
-from ..layers.fused.plain import is_ours
+from ..layers.fused.plain import is_ours, only_runs_own_forward
+from ..layers.resnet import unsupported_blocks_reason
 from ..replacement import Replacement
 
 _MODULE = "diffusers.models.autoencoders.autoencoder_kl_ltx"
@@ -265,23 +266,43 @@ def _encoder(encoder: Any, hidden_states: Tensor) -> Tensor:
     return torch.cat([hidden, hidden[:, -1:].repeat(1, hidden.shape[1] - 2, 1, 1, 1)], dim=1)
 
 
+def _embed_time(owner: Any, video: Tensor, timestep: Tensor) -> Any:
+    return owner.time_embedder(
+        timestep=timestep.flatten(),
+        resolution=None,
+        aspect_ratio=None,
+        batch_size=video.shape[0],
+        hidden_dtype=video.dtype,
+    )
+
+
+def _layers_of(block: Any, video: Tensor, temb: Any) -> list[tuple[Any, tuple[Any, ...]]]:
+    """What an up block would call, and with what else. A call of it would keep its input alive."""
+    if unsupported_blocks_reason([block], ("LTXVideoUpBlock3d",)) or not only_runs_own_forward(
+        block
+    ):
+        return [(block, (temb,))]
+    layers: list[tuple[Any, tuple[Any, ...]]]
+    layers = [] if block.conv_in is None else [(block.conv_in, (temb, None))]
+    layers += [(upsampler, ()) for upsampler in block.upsamplers or ()]
+    if block.time_embedder is not None:
+        temb = _embed_time(block, video, temb).view(video.shape[0], -1, 1, 1, 1)
+    return layers + [(resnet, (temb, None)) for resnet in block.resnets]
+
+
 @channels_last_inside(_unsupported_call_reason, lambda *_: False)
 def _decoder(decoder: Any, hidden_states: Tensor, temb: Any = None) -> Tensor:
     hidden = decoder.conv_in(channels_last(hidden_states))
     if decoder.timestep_scale_multiplier is not None:
         temb = temb * decoder.timestep_scale_multiplier
-    for block in (decoder.mid_block, *decoder.up_blocks):
-        hidden = block(hidden, temb)
+    hidden = decoder.mid_block(hidden, temb)
+    for block in decoder.up_blocks:
+        for layer, arguments in _layers_of(block, hidden, temb):
+            hidden = layer(hidden, *arguments)
 
     shift = scale = None
     if decoder.time_embedder is not None:
-        temb = decoder.time_embedder(
-            timestep=temb.flatten(),
-            resolution=None,
-            aspect_ratio=None,
-            batch_size=hidden.shape[0],
-            hidden_dtype=hidden.dtype,
-        )
+        temb = _embed_time(decoder, hidden, temb)
         shift, scale = (temb.view(hidden.shape[0], 2, -1) + decoder.scale_shift_table).unbind(1)
     hidden, is_padded = _normalise(
         decoder.norm_out, decoder.conv_act, None, decoder.conv_out, (hidden, None), scale, shift
@@ -298,5 +319,7 @@ REPLACEMENTS = (
     Replacement(_MODULE, "LTXVideoResnetBlock3d", _resnet),
     Replacement(_MODULE, "LTXVideoUpsampler3d", _upsampler),
     Replacement(_MODULE, "LTXVideoEncoder3d", _encoder),
-    Replacement(_MODULE, "LTXVideoDecoder3d", _decoder),
+    Replacement(
+        _MODULE, "LTXVideoDecoder3d", _decoder, also_mirrors=("LTXVideoUpBlock3d.forward",)
+    ),
 )
