@@ -119,7 +119,7 @@ __device__ void produce(const Params& params, MainloopPipeline& pipeline, std::u
 
 /// The GEMM's mainloop, for stages that hold one box and the weights of its taps.
 template <typename T>
-class Mainloop : public gemm::BasicMainloop<MainloopPipeline> {
+class Mainloop : public gemm::BasicMainloop<MainloopPipeline::Consumer> {
  public:
   __device__ Mainloop(const Params& params, MainloopPipeline& pipeline, std::uint32_t smem,
                       int consumer, int lane)

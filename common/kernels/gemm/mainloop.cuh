@@ -16,16 +16,15 @@ namespace workbook::gemm {
 inline constexpr int kUnitBytes = 16;
 
 /**
- * @brief A consumer's loop over the stages of @p Stages, a Pipeline, whatever they hold.
+ * @brief A consumer's loop over the stages of a Pipeline, whatever they hold.
  *
  * It keeps one group of `wgmma` in flight, also between its calls. Chapter 17 runs it too.
  */
-template <typename Stages>
+template <typename Consumer>
 class BasicMainloop {
  public:
   /// For the warp that has this end of the pipeline.
-  __device__ explicit BasicMainloop(const typename Stages::Consumer& consumer)
-      : consumer_(consumer) {}
+  __device__ explicit BasicMainloop(const Consumer& consumer) : consumer_(consumer) {}
 
   /// Starts @p k_tiles more k-tiles, at least one. `multiply(stage)` issues the `wgmma` of one.
   template <typename Multiply>
@@ -50,12 +49,12 @@ class BasicMainloop {
   }
 
  private:
-  typename Stages::Consumer consumer_;
+  Consumer consumer_;
   int held_ = -1;  // The stage that the group in flight is reading.
 };
 
 /// The GEMM's mainloop, whose stages hold one k-tile of the input and one of the weight.
-class Mainloop : public BasicMainloop<MainloopPipeline> {
+class Mainloop : public BasicMainloop<MainloopPipeline::Consumer> {
  public:
   /// For @p lane of the warpgroup @p consumer. The stages start at @p smem.
   __device__ Mainloop(const Params& params, MainloopPipeline& pipeline, std::uint32_t smem,

@@ -144,7 +144,7 @@ __device__ __forceinline__ bool run_mainloop(Accumulator& acc, const Args& args,
     const int channel = min(Place(tile, 0, i).channel, args.out_channels - 1);
     acc[0][i] = acc[1][i] = to_float(args.bias.of<Bf16>(tile.sample)[channel]);
   }
-  gemm::BasicMainloop mainloop(smem.pipeline, kStages, static_cast<int>(threadIdx.x) % kWarpSize);
+  gemm::BasicMainloop mainloop(smem.pipeline.consumer(static_cast<int>(threadIdx.x) % kWarpSize));
   const int row = warp / kWarpgroupWarps * kMTiles * kMTileRows;
   for (auto& part : acc) fence_operand(part);
   mainloop.run(k_tiles, [&](int stage) { multiply(smem.stages[stage], row); });
