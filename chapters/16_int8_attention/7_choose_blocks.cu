@@ -70,7 +70,7 @@ __device__ void read_probes(Probes& probes, const SharedStorage::Tile& tile) {
 #pragma unroll
   for (int k = 0; k < kSteps; ++k) {
     const int chunk = (k % kAtomSteps * 2 + lane / 16) ^ (lane % 8);
-    ldmatrix_x4(shared_address(&tile[k / kAtomSteps][row][chunk * 16]), probes[k]);
+    ldmatrix_x4(shared_address(tile[k / kAtomSteps][row]) + chunk * 16, probes[k]);
   }
 }
 
@@ -274,7 +274,7 @@ cudaError_t launch_as(const Args& args, cudaStream_t stream) {
   const quantise_heads::Shape& shape = args.shape;
   const std::int64_t probes = ceil_div(shape.queries, kProbeStride);
   Params params{.args = args,
-                .probe_groups = static_cast<int>(ceil_div(probes, kProbeTiles * kTile))};
+                .probe_groups = static_cast<int>(ceil_div(ceil_div(probes, kTile), kProbeTiles))};
   int multiprocessors = 0;
   const auto make_map = [&](CUtensorMap& map, const ConstHeads& heads, std::int64_t tokens,
                             int step) {

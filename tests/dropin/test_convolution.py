@@ -234,9 +234,9 @@ def test_it_compiles_to_one_graph_and_counts_torchs_flops():
 
 
 @pytest.mark.gpu
-def test_a_last_wave_in_narrower_tiles_has_the_same_results():
-    # One patch more than the card has multiprocessors.
-    patches = torch.cuda.get_device_properties(0).multi_processor_count + 1
+@pytest.mark.parametrize("left_over", [1, 2], ids=["single blocks", "clusters"])
+def test_a_last_wave_in_narrower_tiles_has_the_same_results(left_over):
+    patches = torch.cuda.get_device_properties(0).multi_processor_count + left_over
     input, weight = last(draw(1, 512, 16, 16 * patches)), last(draw_weight(192, 512, 3, 3))
     residual = last(draw(1, 192, 16, 16 * patches))
     (result, statistics), names = launched_kernels(

@@ -5,7 +5,6 @@ import copy
 import dataclasses
 import json
 import math
-import math
 import runpy
 import sys
 

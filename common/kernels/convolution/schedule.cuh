@@ -86,7 +86,8 @@ inline Schedule choose_schedule(const Args& args, int blocks) {
 
   // A second launch takes about as long as a sub-tile's products over so much of K.
   constexpr float kLaunchDepth = 2000.0F;
-  const std::int64_t taps = args.upsamples ? 4 * args.kernel.frames : args.kernel.pixels();
+  const std::int64_t taps =
+      args.upsamples ? std::int64_t{4} * args.kernel.frames : args.kernel.pixels();
   const float launch_cost = kLaunchDepth / static_cast<float>(taps * args.in_channels);
   Schedule best;
   float min_cost = std::numeric_limits<float>::infinity();
