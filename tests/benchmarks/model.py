@@ -24,7 +24,7 @@ from ltx_kernels.verify.training import with_lora
 
 HEADLINE = ("ltx", "flux", "qwen", "wan", "sdxl", "vae")
 LAUNCH_BOUND = ("sdxl", "flux512", "sd15")  # Ours and any compiled peer also run as CUDA graphs.
-HOST_BOUND = ("sana", "ddpm", "clip", "t5")  # Their times vary with the load on the host.
+HOST_BOUND = ("sana", "ddpm", "clip", "t5", "cosmos")  # Their times vary with the host's load.
 TRAINED = ("ltx lora", "flux lora")  # The stock steps fit the card without checkpointing.
 #: Inference, by the scale of each adapter. Its peer "no adapter" is the patched model without them.
 ADAPTED = {"flux 1 adapter": (1.0,), "flux 2 adapters": (1.0, 0.8), "flux fused adapter": (1.0,)}
