@@ -21,7 +21,15 @@ __device__ inline void ldmatrix_x4(std::uint32_t row_address, std::uint32_t (&wo
                : "memory");
 }
 
-/// The same, but each matrix arrives transposed, as attention's values must.
+/// Loads the A fragment of k-step @p k, from 0 to 3, out of 16 rows with the 128-byte swizzle.
+/// @p row is the shared address of row `lane % 16`.
+__device__ inline void ldmatrix_swizzled(std::uint32_t row, int k, int lane,
+                                         std::uint32_t (&words)[4]) {
+  const int chunk = (k * 2 + lane / 16) ^ (lane % 8);
+  ldmatrix_x4(row + chunk * 16, words);
+}
+
+/// Like ldmatrix_x4(), but each matrix arrives transposed, as attention's values must.
 __device__ inline void ldmatrix_x4_trans(std::uint32_t row_address, std::uint32_t (&words)[4]) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])

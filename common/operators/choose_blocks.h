@@ -43,7 +43,8 @@ struct Args {
   ConstHeads key;                  ///< Likewise.
   attention::KeyMask mask;         ///< Optional, and of attention::MaskType::kBool.
   /// In device memory, so that it can change without the host. Unless it is above 0, every block is
-  /// kept and no score is computed. A row whose mass is NaN keeps every block too.
+  /// kept and no score is computed. A row whose mass is NaN keeps every block too, as may one with
+  /// a scaled score beyond 2^30.
   const float* dropped = nullptr;
   int dense_tokens = 0;            ///< At least 0.
   float* workspace = nullptr;      ///< Scratch of workspace_floats(), aligned to 16 bytes.

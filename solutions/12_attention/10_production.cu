@@ -382,8 +382,8 @@ class Consumer {
       const std::uint32_t row = q_address() + (warp_ % 4 * 16 + lane_ % 16) * kSwizzleBytes;
 #pragma unroll
       for (int k = 0; k < kQkSteps; ++k) {
-        const int chunk = (k % kAtomSteps * 2 + lane_ / 16) ^ (lane_ % 8);
-        ldmatrix_x4(row + k / kAtomSteps * Traits::kBlockM * kSwizzleBytes + chunk * 16, q_[k]);
+        ldmatrix_swizzled(row + k / kAtomSteps * Traits::kBlockM * kSwizzleBytes, k % kAtomSteps,
+                          lane_, q_[k]);
       }
       __syncwarp();
       q_pipeline_.release(q_stage_);

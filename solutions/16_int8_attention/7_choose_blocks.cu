@@ -15,7 +15,6 @@
 
 #include "device/elements.cuh"
 #include "device/fast_math.cuh"
-#include "device/hopper/mbarrier.cuh"
 #include "device/hopper/pipeline.cuh"
 #include "device/hopper/tensor_map.cuh"
 #include "device/hopper/tma.cuh"
@@ -33,7 +32,7 @@ namespace {
 
 // ---- The probes' scores ----
 
-// A block has so many tiles of probes. With one, it would spend its time loading keys from L2.
+// A block has so many tiles of probes. They share each tile of keys that it loads.
 constexpr int kProbeTiles = 2;
 constexpr int kTileThreads = kTile / kWgmmaM * kWarpgroupSize;  // Those that take one of them.
 constexpr int kThreads = kProbeTiles * kTileThreads;

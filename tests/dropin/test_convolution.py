@@ -169,6 +169,14 @@ def test_the_norms_operands_may_have_the_shapes_that_channel_rmsnorm_takes():
     assert torch.equal(conv2d(input, weight, norm=shaped), expected)
 
 
+def test_statistics_that_overlap_an_operand_are_refused(monkeypatch):
+    input = last(draw(1, 8, 4, 4))
+    statistics = input.movedim(1, -1).flatten().view(torch.float32)[:16].view(1, 4, 4)
+    monkeypatch.setattr(input, "new_empty", lambda *_, **__: statistics, raising=False)
+    with pytest.raises(ValueError, match="statistics overlaps input"):
+        conv2d(input, draw_weight(16, 8, 3, 3), return_statistics=True)
+
+
 def test_an_empty_batch_gives_an_empty_result():
     assert conv2d(draw(0, 8, 4, 4), draw(16, 8, 3, 3)).shape == (0, 16, 2, 2)
 

@@ -101,6 +101,14 @@ def test_no_sparsity_or_a_nan_keeps_every_block():
     assert choose_blocks(query, key, 0.5).all()
 
 
+@pytest.mark.parametrize("size", [1000.0, 7000.0, 17408.0, 60000.0])
+def test_a_block_with_huge_scores_is_kept(size):
+    query = torch.full((1, 128, 1, 128), size, dtype=torch.float16, device=DEVICE)
+    key = query.new_zeros(1, 384, 1, 128)
+    key[0, 300] = size
+    assert choose_blocks(query, key, 0.1)[0, 0, 0, 2]
+
+
 def test_both_compile_to_one_graph():
     def sparse(query, key, value):
         blocks = choose_blocks(query, key, 0.3, layout="bhsd")

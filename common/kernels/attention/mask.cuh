@@ -134,8 +134,7 @@ __device__ void add_bias_tile(float (&scores)[kCount], float scale_log2, std::ui
   for (int k = 0; k < kCount / 8; ++k) {
     // A fragment of A has its elements just where eight elements of an accumulator are.
     Packed<T> entries;
-    const int chunk = (2 * k + lane / 16) ^ (lane % 8);
-    ldmatrix_x4(rows + lane % 16 * kSwizzleBytes + chunk * 16, entries.words.values);
+    ldmatrix_swizzled(rows + lane % 16 * kSwizzleBytes, k, lane, entries.words.values);
     const Vector<float, 8> biases = entries.floats();
     // Rounded as in MaskBiases.
 #pragma unroll

@@ -34,12 +34,6 @@ inline constexpr int kPipelineBytes = 220 * 1024;          ///< For all stages t
 /// The barriers of the stages.
 using MainloopPipeline = Pipeline<kMaxStages, /*kBlocks=*/2>;
 
-/// The sub-tiles that cover all output channels.
-inline int count_subtiles(const Args& args) {
-  return static_cast<int>(
-      ceil_div(args.out_channels, has_vectors(args) ? kSubtileN : kNarrowChannels));
-}
-
 /// The input channels, rounded up to whole k-tiles.
 inline int padded_channels(const Args& args) {
   return static_cast<int>(ceil_div(args.in_channels, kBlockK)) * kBlockK;

@@ -80,8 +80,7 @@ inline Schedule choose_schedule(const Args& args, int blocks) {
   if (make_scheduler(args, width_shift, 1).end == 0) return {};
 
   // A norm needs all of a pixel in one tile.
-  const int needed =
-      std::max(static_cast<int>(ceil_div(args.out_channels, kSubtileN)), kMinSubtiles);
+  const int needed = std::max(count_subtiles(args), kMinSubtiles);
   if (args.norm.is_on) return {make_scheduler(args, width_shift, needed), {}};
 
   // A second launch takes about as long as a sub-tile's products over so much of K.

@@ -25,6 +25,12 @@ inline constexpr int kMaxSubtiles = kMaxNormChannels / kSubtileN;
 /// The output channels of a narrow tile, which has one sub-tile. See narrow_epilogue.cuh.
 inline constexpr int kNarrowChannels = 8;
 
+/// The sub-tiles that cover all output channels.
+inline int count_subtiles(const Args& args) {
+  return static_cast<int>(
+      ceil_div(args.out_channels, has_vectors(args) ? kSubtileN : kNarrowChannels));
+}
+
 /// Whether the three taps of a row lie side by side in N. See narrow_epilogue.cuh.
 inline bool folds_columns(const Args& args) {
   return !has_vectors(args) && args.kernel.width == 3 && args.stride.width == 1 && !args.upsamples;
@@ -93,8 +99,7 @@ inline TileScheduler make_scheduler(const Args& args, int width_shift, int subti
   const int factor = args.upsamples ? 2 : 1;
   const std::int64_t columns = ceil_div(args.output_size.width / factor, scheduler.patch_step);
   const std::int64_t rows = ceil_div(args.output_size.height / factor, scheduler.patch_height());
-  const std::int64_t n_tiles =
-      ceil_div(args.out_channels, has_vectors(args) ? subtiles * kSubtileN : kNarrowChannels);
+  const std::int64_t n_tiles = ceil_div(count_subtiles(args), subtiles);
   const std::int64_t frames = std::int64_t{args.output_size.frames} << scheduler.phase_shift;
   std::int64_t tiles = 1;
   for (const std::int64_t count : {columns, rows, frames, n_tiles, std::int64_t{args.samples}}) {
