@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import weakref
 from collections import Counter
 
 import pytest
@@ -59,6 +60,9 @@ def _inference(monkeypatch):
     monkeypatch.delenv("LTX_KERNELS_DISABLE", raising=False)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # fp32 models are references.
     monkeypatch.setattr("ltx_kernels._forwards.thresholds.MIN_LONE_ELEMENTS", 0)  # Models are tiny.
+    # A model of an earlier test, with other thresholds, may not have been collected yet.
+    plans = "ltx_kernels._patching.plans.stock_blocks.SHARED"
+    monkeypatch.setattr(plans, weakref.WeakValueDictionary())
     torch.manual_seed(0)
     with torch.no_grad():
         yield

@@ -94,11 +94,14 @@ def assert_matches_stock_in_fp32(specimen):
     batch = 3 - specimen.sizes["B"] if specimen.special.takes_any_batch else specimen.sizes["B"]
     expected = specimen.run(specimen.reference, B=batch)
     patch(specimen.reference)
-    actual = specimen.run(specimen.reference, B=batch)
-    assert forms_of(actual) == forms_of(expected)
+    first = specimen.run(specimen.reference, B=batch)
+    for seed in (1, 2):  # Plans are recorded on other values than those that they then get.
+        specimen.run(specimen.reference, seed, B=batch)
     bound = 2**-9 if specimen.special.always_rounds else FP32_BOUND
-    for ours, stock in zip(actual, expected, strict=True):
-        assert (ours - stock).norm() <= bound * stock.norm()
+    for actual in (first, specimen.run(specimen.reference, B=batch)):
+        assert forms_of(actual) == forms_of(expected)
+        for ours, stock in zip(actual, expected, strict=True):
+            assert (ours - stock).norm() <= bound * stock.norm()
 
 
 @pytest.mark.wgmma

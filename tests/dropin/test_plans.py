@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import weakref
 
 import accelerate
@@ -16,9 +17,10 @@ from families import FAMILIES, MAIN_FAMILIES
 from families.family import drawing, randomised
 from ltx_kernels import patch, rmsnorm, unpatch
 from ltx_kernels._operators.program import Layout, Operand, ProgramWriter, run_program
-from ltx_kernels._patching.plans import NoPlanError, planner
+from ltx_kernels._patching.plans import NoPlanError, planner, replay
 from ltx_kernels._patching.plans.plan import Plan
 from ltx_kernels._patching.plans.recording import Recording
+from ltx_kernels.verify.memory import passing_bytes
 from target import DEVICE
 from test_customised import halved
 from test_training import gradients
@@ -32,6 +34,16 @@ def unplanned(run):
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(planner.context, "is_usual", lambda: False)
         return run()
+
+
+def peak_bytes(run):
+    """The most that `run` adds to the memory in use. Only the profiler knows it for the CPU."""
+    if DEVICE.type == "cuda":
+        return passing_bytes(run, DEVICE)[1]
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = [x for x in profile.profiler.kineto_results.events() if x.name() == "[memory]"]
+    return max(itertools.accumulate(x.nbytes() for x in sorted(events, key=lambda x: x.start_ns())))
 
 
 @pytest.mark.parametrize("name", [*MAIN_FAMILIES, "flux one sample"])
@@ -320,7 +332,7 @@ def test_a_copy_has_its_own_plan_and_unpatch_ends_all():
 
 def test_restless_shapes_and_scales_cause_few_recordings(monkeypatch):
     recordings = []
-    monkeypatch.setattr(planner, "Recording", lambda x: recordings.append(0) or Recording(x))
+    monkeypatch.setattr(replay, "Recording", lambda x: recordings.append(0) or Recording(x))
     planned = Planned(with_lora)
     for request in range(12):
         planned.block.attn1.to_q.set_scale("default", 1 + request)
@@ -361,6 +373,17 @@ def test_views_copies_and_steps_in_python_at_any_offset(seed):
         plan.replay([each.contiguous() for each in inputs(seed)])
 
 
+def test_a_step_in_python_does_not_raise_the_peak():
+    def function(x):
+        narrow = (x.repeat(4) + 1)[: len(x)] * x  # The stable ABI cannot pass the 1.
+        return [narrow.repeat(8)]
+
+    x = drawing()(1024)
+    plan = recorded(function, x)
+    # `narrow` and the result. Holding the sum until then would make it 13.
+    assert peak_bytes(lambda: plan.replay([x])) // x.nbytes == 9
+
+
 OUTSIDE = torch.ones(4, device=DEVICE)
 
 
@@ -368,6 +391,7 @@ OUTSIDE = torch.ones(4, device=DEVICE)
     ("function", "reason"),
     [
         (lambda x: [x * x.sum().item()], "gives the host a value"),
+        (lambda x: [2 * x.narrow(0, x.argmax(), 1)], "gives the host a value"),
         (lambda x: [x + OUTSIDE], "neither an argument nor a weight"),
         (lambda x: [x + torch.rand_like(x)], "random"),
         (lambda x: [x.mul_(2) + 1], "changes a tensor that it did not make"),

@@ -19,7 +19,8 @@ from .binding import add_copiers, release, wrapped_as_stock
 from .components import DENOISERS, Census, denoisers_of, named_modules
 from .graphs import installing
 from .guards import guard_on_forward, make_guards, unsupported_module_reason
-from .plans.planner import planned
+from .plans.planner import Planner, planned
+from .plans.stock_blocks import is_stock_block, planned_stock_forward
 from .report import PatchReport
 
 REPLACEMENTS = (*layers.REPLACEMENTS, *models.REPLACEMENTS)
@@ -135,7 +136,7 @@ def _replace(module: nn.Module, replacement: Replacement | None) -> tuple[str | 
     recognised = next((each for each in layers.RECOGNISED if each.recognises(module)), None)
     reason = "" if replacement is None else unsupported_module_reason(replacement, module)
     if replacement is not None and not reason:
-        forward = planned(replacement.forward) if module._modules else replacement.forward
+        forward = planned(replacement.forward, Planner) if module._modules else replacement.forward
         guards = make_guards(replacement, type(module))
         fallback = None if recognised is None else recognised.forward
         is_installed = _install(module, forward, guards, True, fallback)
@@ -144,7 +145,11 @@ def _replace(module: nn.Module, replacement: Replacement | None) -> tuple[str | 
         guards = guard_on_forward(type(module))
         is_installed = _install(module, recognised.forward, guards, recognised.is_pure, None)
         return recognised.label, reason if is_installed or not recognised.label else _CUSTOMISED
-    _restore(module)  # An earlier `patch` may have found it unchanged.
+    if is_stock_block(module):
+        forward = planned_stock_forward(type(module).forward)
+        _install(module, forward, guard_on_forward(type(module)), False, None)
+    else:
+        _restore(module)  # An earlier `patch` may have found it unchanged.
     if not reason and _LOOKALIKE.search(name := type(module).__name__):
         reason = f"{name} is not a class that we replace"
     return None, reason

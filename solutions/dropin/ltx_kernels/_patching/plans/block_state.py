@@ -7,8 +7,6 @@ Weights are not compared: each replay is given the present ones, so they may be 
 """
 
 import functools
-import gc
-import re
 import sys
 import weakref
 from collections.abc import Callable, Iterable
@@ -17,7 +15,6 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
-from torch._C._dynamo.guards import dict_version
 
 from ..._forwards.dispatch import PLAIN_TYPES
 from ..._forwards.layers.fused.lora import is_plain_lora
@@ -25,6 +22,7 @@ from ..._forwards.layers.fused.plain import is_ours, is_plain
 from ..._forwards.usage import USAGE
 from ..binding import is_bound_by_us
 from . import NoPlanError
+from .namespaces import CALLING, Namespaces
 
 #: torch's modules that we may leave unpatched, and that keep no state.
 _STATELESS = frozenset(
@@ -33,25 +31,13 @@ _STATELESS = frozenset(
         *(nn.Linear, nn.Conv2d, nn.Conv3d, nn.ZeroPad2d, nn.Upsample, nn.SiLU, nn.GELU, nn.Mish),
     )
 )
-_MEMBERS = ("_modules", "_parameters", "_buffers")
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+MEMBERS = ("_modules", "_parameters", "_buffers")
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # The other containers of every module go with those, or serve state_dict.
-_UNWATCHED = frozenset(vars(nn.Module())).difference(_HOOKS)
-_WRAPPERS = ("forward", "_old_forward")
-#: Libraries replace other methods of nn.Module, such as `to`, which no forward calls.
-_CALLING = (
-    "__call__",
-    "_wrapped_call_impl",
-    "_call_impl",
-    "__getattr__",
-    "__getattribute__",
-    "__getitem__",
-    "__iter__",
-)
-#: The names that torch.compile leaves behind. It calls some objects by their id and a number.
-_BOOKKEEPING = re.compile(r"__.*|\w*_\d+_c\d+")
-_OURS = __name__.partition(".")[0]
-_LIBRARIES = {_OURS, "torch", "diffusers", "peft", "huggingface_hub", *sys.stdlib_module_names}
+UNWATCHED = frozenset(vars(nn.Module())).difference(HOOKS)
+WRAPPERS = ("forward", "_old_forward")
+OURS = __name__.partition(".")[0]
+LIBRARIES = {OURS, "torch", "diffusers", "peft", "huggingface_hub", *sys.stdlib_module_names}
 
 
 class BlockState:
@@ -62,7 +48,7 @@ class BlockState:
         """
         modules = list(block.modules())
         for module in modules[1:]:  # The block's own hooks have run by the time its forward does.
-            _check_module(module)
+            self._check_module(module)
         if reason := vars(block)[USAGE].guards.unsupported_reason(block):
             raise NoPlanError(reason)
         self._deaths = [weakref.ref(module, lambda _: on_death()) for module in modules]
@@ -71,19 +57,17 @@ class BlockState:
         self._live: list[Any] = []
         self._copies: list[Any] = []
         self._members: list[dict[str, Any]] = []
-        self._code: list[Any] = []  # The attributes of classes and of files.
         processors = [vars(x)["processor"] for x in modules if "processor" in vars(x)]
         for holder in (*modules, *processors):
-            self._watch_attributes(holder, _WRAPPERS if holder is block else ())
+            self._watch_attributes(holder, WRAPPERS if holder is block else ())
         self._processors, self._processor_classes = processors, list(map(type, processors))
-        self._watch_code({*map(type, modules), *self._processor_classes})
         guards = [vars(x)[USAGE].guards for x in modules if USAGE in vars(x)]
-        for owner in {owner for each in guards for owner, _, _ in each.helpers}:
-            self._code.append(vars(owner))
-        # A class shows its dict only through a proxy, which has no version.
-        self._code = [x if type(x) is dict else gc.get_referents(x)[0] for x in self._code]
-        self._code_versions = list(map(dict_version, self._code))
-        self._code_copies = list(map(dict, self._code))
+        #: The classes and files whose code a call may run.
+        self.code_owners = {
+            *_code_owners({*map(type, modules), *self._processor_classes}),
+            *(owner for each in guards for owner, _, _ in each.helpers),
+        }
+        self._code = Namespaces(self.code_owners)
 
         members = self._read_members()
         self._names = list(chain.from_iterable(self._members))
@@ -101,7 +85,7 @@ class BlockState:
             is_same = (
                 not any(self._empty)
                 and self._live == self._copies
-                and self._has_same_code()
+                and self._code.are_unchanged()
                 and type(block) is self._class
                 and list(map(type, members)) == self._types
                 and list(map(id, compress(members, self._is_module))) == self._module_ids
@@ -111,25 +95,6 @@ class BlockState:
         except (RuntimeError, ValueError):  # An attribute is now an array, with no truth value.
             return None
         return compress(members, self._is_weight) if is_same else None
-
-    def _has_same_code(self) -> bool:
-        """Whether at most such names have changed as torch.compile leaves in every file and class
-        that it passes, for any model. Those are taken into the copies."""
-        versions = list(map(dict_version, self._code))
-        if versions == self._code_versions:
-            return True
-        pairs = zip(self._code, self._code_copies, strict=True)
-        changed = {
-            name
-            for new, old in pairs
-            if new != old
-            for name in {*new, *old}
-            if new.get(name) is not old.get(name)
-        }
-        if not all(_BOOKKEEPING.fullmatch(name) and name not in _CALLING for name in changed):
-            return False
-        self._code_versions, self._code_copies = versions, list(map(dict, self._code))
-        return True
 
     def _read_members(self) -> list[Any]:
         return list(chain.from_iterable(map(dict.values, self._members)))
@@ -146,7 +111,7 @@ class BlockState:
     def _watch_attributes(self, holder: object, allowed: tuple[str, ...]) -> None:
         self._watch(vars(holder))
         for name, value in vars(holder).items():
-            if name in _MEMBERS:
+            if name in MEMBERS:
                 # A copy would keep a module or a weight alive after it has been replaced.
                 (self._members if value else self._empty).append(value)
                 if type(value) is not dict:
@@ -155,33 +120,33 @@ class BlockState:
                 name not in allowed and _is_foreign_code(value)
             ):
                 raise NoPlanError(f"a module has its own {name}")
-            elif isinstance(value, dict | list | set) and name not in _UNWATCHED:
+            elif isinstance(value, dict | list | set) and name not in UNWATCHED:
                 self._watch(value)
 
-    def _watch_code(self, classes: set[type]) -> None:
-        bases = {base for kind in classes for base in kind.__mro__} - {object}
-        for base in bases:
-            names = _CALLING if base is nn.Module else vars(base)
-            if any(_is_foreign_code(vars(base).get(name)) for name in names):
-                raise NoPlanError(f"other code has replaced a method of {base.__name__}")
-            self._code.append(vars(base))
-        for file in {kind.__module__ for kind in classes}:
-            self._code.append(vars(sys.modules[file]))
-
-
-def _check_module(module: Any) -> None:
-    if module._compiled_call_impl is not None:
-        raise NoPlanError("a module is compiled by torch.compile")
-    if vars(module).get("lora_variant"):
-        raise NoPlanError("a LoRA is a variant, such as DoRA")
-    if USAGE in vars(module):
-        is_known = is_ours(module)
-    else:
-        is_known = is_plain_lora(module) or (
+    def _is_known(self, module: nn.Module) -> bool:
+        """Whether a call of this module within the block does nothing but call operators."""
+        if USAGE in vars(module):
+            return is_ours(module)
+        return is_plain_lora(module) or (
             type(module) in _STATELESS and is_plain(module, type(module))
         )
-    if not (is_known or _is_bare_container(module)):
-        raise NoPlanError(f"a {type(module).__name__} has a hook, or code that we do not know")
+
+    def _check_module(self, module: Any) -> None:
+        if module._compiled_call_impl is not None:
+            raise NoPlanError("a module is compiled by torch.compile")
+        if vars(module).get("lora_variant"):
+            raise NoPlanError("a LoRA is a variant, such as DoRA")
+        if not (self._is_known(module) or _is_bare_container(module)):
+            raise NoPlanError(f"a {type(module).__name__} has a hook, or code that we do not know")
+
+
+def _code_owners(classes: set[type]) -> set[object]:
+    bases = {base for kind in classes for base in kind.__mro__} - {object}
+    for base in bases:
+        names = CALLING if base is nn.Module else vars(base)
+        if any(_is_foreign_code(vars(base).get(name)) for name in names):
+            raise NoPlanError(f"other code has replaced a method of {base.__name__}")
+    return {*bases, *(sys.modules[kind.__module__] for kind in classes)}
 
 
 def _is_bare_container(module: nn.Module) -> bool:
@@ -192,5 +157,5 @@ def _is_bare_container(module: nn.Module) -> bool:
 def _is_foreign_code(value: object) -> bool:
     if isinstance(value, FunctionType):
         home = value.__globals__.get("__name__", "").partition(".")[0]
-        return home not in _LIBRARIES or _is_foreign_code(getattr(value, "__wrapped__", None))
+        return home not in LIBRARIES or _is_foreign_code(getattr(value, "__wrapped__", None))
     return isinstance(value, MethodType | functools.partial) and not is_bound_by_us(value)

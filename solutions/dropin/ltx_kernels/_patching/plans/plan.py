@@ -5,6 +5,7 @@ of its own, in Python. Every stage checks that the tensors it takes are laid out
 """
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch._C import _AutoDispatchBelowAutograd
 
 from ..._operators.library import NAMESPACE
 from ..._operators.program import Operand, ProgramWriter, can_call, layout_of, run_program
+from ..operator_calls import written_names
 from . import NoPlanError
 from .recording import Recording, Step
 
@@ -29,13 +31,15 @@ class Plan:
         last |= {operand.register: len(steps) for operand in results}
 
         self._stages: list[_Program | _PythonStep] = []
-        start = 0
+        memory, start = _Memory(recording, last), 0
         for at, step in enumerate(steps):
-            if step.operator is not None and not can_call(step.operator, step.arguments):
+            in_python = step.operator is not None and not can_call(step.operator, step.arguments)
+            if in_python or memory.passes_peak(start, at):
                 if start < at or (at == 0 and recording.aliases):
                     self._stages.append(_Program(recording, range(start, at), last, None))
+                start = at + in_python
+            if in_python:
                 self._stages.append(_PythonStep(recording, at, last))
-                start = at + 1
         self._last = _Program(recording, range(start, len(steps)), last, results)
 
     def replay(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -51,6 +55,31 @@ class Plan:
                 return self._last.run(registers)
         except (RuntimeError, ValueError) as error:
             raise NoPlanError(str(error)) from error
+
+
+class _Memory:
+    """Python holds a program's inputs until it returns, so a long one would keep dead tensors."""
+
+    def __init__(self, recording: Recording, last: dict[int, int]) -> None:
+        #: Of each new tensor: the first and the last step that need it, and its bytes.
+        self._lives = [
+            (at, last[x], math.prod(layout.shape) * layout.dtype.itemsize)
+            for at, step in enumerate(recording.steps)
+            if step.operator is None or not written_names(step.operator)
+            for x in step.results
+            for layout in (recording.layouts[x],)
+        ]
+        changes = [0] * (len(recording.steps) + 2)
+        for first, end, size in self._lives:
+            changes[first] += size
+            changes[end + 1] -= size
+        self._needed = list(itertools.accumulate(changes))
+        self._peak = max(self._needed)
+
+    def passes_peak(self, start: int, at: int) -> bool:
+        """Whether a program from `start` would hold more at this step than any step needs."""
+        dead = start and sum(size for first, end, size in self._lives if first < start <= end < at)
+        return self._needed[at] + dead > self._peak
 
 
 class _Program:

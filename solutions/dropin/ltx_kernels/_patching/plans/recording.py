@@ -22,6 +22,9 @@ _ALLOCATIONS = {
 }
 # The stable ABI cannot pass their options, and needs none to allocate and copy.
 _COPIES = {_aten.clone, _aten.contiguous, _aten.to, _aten._to_copy, _aten.type_as}
+# Their answers follow from dtypes, which every replay checks.
+_DTYPE_QUESTIONS = {_aten.promote_types, _aten.result_type}
+_VIEWS_BY_VALUE = {_aten.narrow.Tensor, _aten.tensor_split.tensor_indices_or_sections}
 
 
 class Step(NamedTuple):
@@ -90,9 +93,13 @@ class Recording(TorchDispatchMode):
         return result
 
     def _record(self, operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        if operator.overloadpacket in _DTYPE_QUESTIONS:
+            return
         results = [] if result is None else [result] if isinstance(result, Tensor) else result
-        if not isinstance(results, list | tuple) or not all(
-            type(x) in PLAIN_TYPES for x in results
+        if (
+            not isinstance(results, list | tuple)
+            or not all(type(x) in PLAIN_TYPES for x in results)
+            or operator in _VIEWS_BY_VALUE
         ):
             raise NoPlanError(f"{operator} gives the host a value")
         written = written_names(operator)

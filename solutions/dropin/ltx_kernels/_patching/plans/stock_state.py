@@ -1,0 +1,78 @@
+"""The state of a block whose stock code runs.
+
+Of our own forwards we know what they read and write. Stock code may do either to anything that the
+block holds, so all of that must be of a kind that we can compare.
+"""
+
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+from torch import nn
+
+from ..._forwards.attention_choice import AttentionChoice
+from ..._forwards.layers.fused.plain import only_runs_own_forward
+from ..._forwards.usage import USAGE, Usage
+from ..arguments import CONSTANT_TYPES
+from ..binding import is_bound_by_us
+from . import NoPlanError
+from .block_state import HOOKS, MEMBERS, UNWATCHED, WRAPPERS, BlockState
+
+#: These act around a block's forward, which does not read them.
+_AROUND = {*HOOKS, *WRAPPERS, "_diffusers_hook", "_hf_hook", "_compiled_call_impl"}
+_IGNORED = UNWATCHED - {"training"} | {"processor"}
+_HOMES = ("diffusers.", "torch.nn.modules.")
+
+
+class StockState(BlockState):
+    def __init__(self, block: nn.Module, on_death: Callable[[], None]) -> None:
+        super().__init__(block, on_death)
+        places = {id(module): place for place, module in enumerate(block.modules())}
+        #: Equal for two blocks that differ only in their weights, and so may share a plan.
+        self.likeness = tuple(
+            self._describe_module(module, places, _AROUND if module is block else set())
+            for module in block.modules()
+        )
+
+    def _is_known(self, module: nn.Module) -> bool:
+        """What the stock code of such a module does is seen while it is recorded."""
+        usage = vars(module).get(USAGE)
+        return super()._is_known(module) or (
+            type(module).__module__.startswith(_HOMES)
+            and only_runs_own_forward(module)
+            and not (usage and usage.guards.unsupported_reason(module))
+        )
+
+    def _describe_module(
+        self, module: nn.Module, places: dict[int, int], ignored: set[str]
+    ) -> object:
+        attributes = vars(module)
+        members = [
+            (name, type(member), places.get(id(member)))
+            for kind in MEMBERS
+            for name, member in attributes[kind].items()
+        ]
+        processor = attributes.get("processor")
+        of_processor = processor and self._describe_object(processor, set())
+        return self._describe_object(module, _IGNORED | ignored), of_processor, *members
+
+    def _describe_object(self, holder: object, ignored: set[str] | frozenset[str]) -> object:
+        pairs = vars(holder).items()
+        return type(holder), *[(x, self._describe(y)) for x, y in pairs if x not in ignored]
+
+    def _describe(self, value: Any, is_nested: bool = False) -> object:
+        """Also watches the containers within an attribute. BlockState has the outermost."""
+        if isinstance(value, CONSTANT_TYPES):
+            return type(value), repr(value)
+        if isinstance(value, dict | list | set | tuple):
+            if is_nested and not isinstance(value, tuple):
+                self._watch(value)
+            items = value.items() if isinstance(value, dict) else value
+            return type(value), *[self._describe(x, is_nested=True) for x in items]
+        if isinstance(value, Usage):
+            return value.forward
+        if is_bound_by_us(value):
+            return type(value), value.__func__
+        if isinstance(value, FunctionType | BuiltinFunctionType | type | AttentionChoice):
+            return type(value), value
+        raise NoPlanError(f"a module holds a {type(value).__name__}, which could change unseen")

@@ -1,0 +1,111 @@
+"""Follows the Python that stock code runs, to tell whether it may be recorded.
+
+A plan repeats operators and nothing else. So the code must be diffusers' own, and may call only
+what has no other effect: no logger, no random number, no context that changes torch's settings.
+This takes a call of its own, since other code may even fail in a recording, as flex_attention does.
+"""
+
+import functools
+import gc
+import sys
+from types import CodeType, FrameType, MappingProxyType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._forwards.replacement import Forward
+from .block_state import LIBRARIES, OURS
+from .namespaces import Namespaces
+
+_STOCK, _HARMLESS, _LIBRARY, _FOREIGN = range(4)
+#: The Python modules that diffusers may call, or be called by.
+_HARMLESS_FILES = (
+    *(OURS, "torch.nn.modules", "torch.nn.functional", "torch._tensor", "torch.functional"),
+    # These answer questions.
+    *("torch.compiler", "torch.jit", "torch.onnx", "torch._VF", "torch.overrides"),
+    *("enum", "importlib", "inspect", "types", "typing"),
+    # Python and torch call these by themselves, for a default device or when an object dies.
+    *("torch.utils._device", "weakref"),
+)
+#: Likewise for functions in C, by their module or by the class whose methods they are.
+_HARMLESS_MODULES = ("builtins", "math", "torch", "torch._C._nn", "torch._C._linalg")
+_HARMLESS_CLASSES = (Tensor, dict, MappingProxyType, list, set, str, tuple, int, float)
+_EFFECTS = ("print", "open", "set_", "record_stream", "register_")
+#: These read a tensor without calling an operator.
+_READERS = frozenset(("tolist", "numpy"))
+
+
+@functools.cache
+def _kind_of(file: str) -> int:
+    library = file.partition(".")[0]
+    if library == "diffusers":
+        return _STOCK if file in sys.modules else _FOREIGN
+    is_listed = any(file == name or file.startswith(f"{name}.") for name in _HARMLESS_FILES)
+    if is_listed or file.startswith("namedtuple_"):  # Python makes up a file for each such class.
+        return _HARMLESS
+    return _LIBRARY if library in LIBRARIES else _FOREIGN
+
+
+def _file_of(frame: FrameType | None) -> str:
+    return "" if frame is None else frame.f_globals.get("__name__", "")
+
+
+def _is_harmless(function: Any) -> bool:
+    return not function.__name__.startswith(_EFFECTS) and (
+        function.__module__ in _HARMLESS_MODULES or isinstance(function.__self__, _HARMLESS_CLASSES)
+    )
+
+
+class StockTrace:
+    def __init__(self, code_owners: set[object]) -> None:
+        self._owners = {*code_owners, torch, nn.functional, Tensor}
+        self._seen: set[tuple[CodeType, str]] = set()
+        #: The classes and files that the code has used, each as it was before that.
+        self.code = Namespaces(self._owners)
+        #: Why a plan would not do all that the code did, or "".
+        self.fault = ""
+
+    def run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if sys.getprofile() is not None:  # One in C could not be put back.
+            self.fault = "a profiler of Python is running"
+            return forward(*args, **kwargs)
+        collects = gc.isenabled()
+        gc.disable()  # Anyone's finalisers might run, and would be taken for the block's code.
+        sys.setprofile(self._see)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            sys.setprofile(None)
+            if collects:
+                gc.enable()
+
+    def _see(self, frame: FrameType, event: str, function: Any) -> None:
+        if event == "call":
+            file, caller = _file_of(frame), _file_of(frame.f_back)
+            kinds = _kind_of(file), _kind_of(caller)
+            if kinds[0] == _FOREIGN or kinds == (_LIBRARY, _STOCK):
+                self._refuse(f"{file}.{frame.f_code.co_name}")
+            elif kinds == (_STOCK, _LIBRARY):  # A decorator, such as torch.autocast.
+                self._refuse(caller)
+            elif kinds[0] == _STOCK and (frame.f_code, file) not in self._seen:
+                self._watch(frame.f_code, file)
+        elif event == "c_call" and (
+            function.__name__ in _READERS
+            or (_kind_of(_file_of(frame)) == _STOCK and not _is_harmless(function))
+        ):
+            self._refuse(function.__name__)
+
+    def _refuse(self, name: str) -> None:
+        self.fault = self.fault or f"it runs {name}, which a plan would leave out"
+
+    def _watch(self, code: CodeType, file: str) -> None:
+        """A function depends on its file, and on the classes and Python modules that it names."""
+        self._seen.add((code, file))
+        owners: list[object] = [sys.modules[file]]
+        for owner in owners:  # It grows, so that `torch.linalg.norm` is followed to its end.
+            named = map(vars(owner).get, code.co_names)
+            owners += [x for x in named if isinstance(x, type | ModuleType) and x not in owners]
+            if owner not in self._owners:
+                self._owners.add(owner)
+                self.code.add(owner)
