@@ -35,6 +35,8 @@ CALLS_TO_REPLAY = 4
 class Blocks:
     """Blocks of Cosmos, each with weights of its own."""
 
+    tokens = 12
+
     def __init__(self, count=1, prepare=lambda blocks: None, dtype=torch.float32, head=16):
         blocks = [cosmos.CosmosTransformerBlock(1, head, 16, 2.0, 16) for _ in range(count)]
         self.blocks = randomised(nn.ModuleList(blocks)).to(dtype)
@@ -44,9 +46,9 @@ class Blocks:
 
     def run(self, seed=0, blocks=None):
         draw = drawing(seed=seed)
-        shapes = (2, 12, self.head), (2, 5, 16), (2, self.head), (2, 3 * self.head)
+        shapes = (2, self.tokens, self.head), (2, 5, 16), (2, self.head), (2, 3 * self.head)
         hidden, *others = (draw(*shape).to(self.dtype) for shape in shapes)
-        angles = draw(12, self.head)
+        angles = draw(self.tokens, self.head)
         for block in blocks or self.blocks:
             hidden = block(hidden, *others, image_rotary_emb=[angles.cos(), angles.sin()])
         return hidden
@@ -71,8 +73,11 @@ def recordings(monkeypatch):
     return made
 
 
-def test_one_recording_serves_all_blocks_that_are_alike(recordings):
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_one_recording_serves_all_blocks_that_are_alike(has_lora, recordings):
     def make_one_differ(blocks):
+        if has_lora:
+            with_lora(blocks)
         blocks[2].norm2.norm.eps = 5.0
 
     model = Blocks(4, make_one_differ).planned()
@@ -161,14 +166,31 @@ def test_a_profiler_goes_on_running():
     assert calls >= CALLS_TO_REPLAY - 1
 
 
-def test_a_file_that_keeps_changing_is_seldom_traced(monkeypatch):
-    model, traces = Blocks(), []
-    run = StockTrace.run
+RESTLESS = {
+    "a file": lambda _, step, monkeypatch: monkeypatch.setitem(vars(embeddings), "step", step),
+    "a LoRA's scale": lambda x, step, _: x.blocks[0].attn1.to_q.set_scale("default", 1 + step),
+    "the shape": lambda x, step, _: setattr(x, "tokens", 2 + step // 2),
+}
+
+
+@pytest.mark.parametrize("what", RESTLESS)
+def test_what_keeps_changing_is_seldom_traced(what, monkeypatch):
+    model, traces, run = Blocks(1, with_lora), [], StockTrace.run
     monkeypatch.setattr(StockTrace, "run", lambda *x, **y: traces.append(None) or run(*x, **y))
-    for step in range(12):
-        monkeypatch.setattr(embeddings, "step", step, raising=False)
+    for step in range(20):
+        RESTLESS[what](model, step, monkeypatch)
         model.run()
     assert len(traces) == 1
+
+
+def test_two_shapes_in_turn_both_get_a_plan():
+    """As a prompt and a negative one of another length do."""
+    model = Blocks()
+    for step in range(32):
+        before, model.tokens = model.report.plan_replays, 4 + step % 2
+        model.run()
+        assert step < 30 or model.report.plan_replays == before + 1
+    assert model.report.refused_plans == {}
 
 
 def test_the_block_is_inspected_saved_and_freed_as_stock():
@@ -218,7 +240,15 @@ UNREPEATABLE = {
     "a new buffer": ({"line": "y, self.last = y + self.last, y"}, "changes an attribute"),
     "a buffer in place": ({"line": "y = y * self.last.add_(1)"}, "did not make"),
     "a global": ({"line": "CALLS += 1; y = y * CALLS"}, "or a global"),
-    "a dict that it is given": ({"line": "given['y'] = 2 * y"}, "a list or a dict"),
+    "a dict that it is given": ({"line": "given['y'] = 2 * y"}, "changes an argument"),
+    "an argument's attribute": ({"line": "x.output = y"}, "changes an argument"),
+    "a list in itself": ({"setting": "self.history.append(self.history)"}, "holds a list"),
+    "a sparse buffer": (
+        {"setting": "self.register_buffer('eye', torch.eye(2).to_sparse())"},
+        "more than its memory",
+    ),
+    "a count by value": ({"line": "y = y * len(torch.where(lengths > 1)[0])"}, ""),
+    "text": ({"line": "y = y * int(str(lengths)[8])"}, "it runs"),
     "an object": (
         {
             "setting": "self.cache = types.SimpleNamespace(calls=0)",
@@ -227,6 +257,7 @@ UNREPEATABLE = {
         "holds a SimpleNamespace",
     ),
     "tolist": ({"line": "y = y * lengths.tolist()[0]"}, "tolist"),
+    "tolist from C": ({"line": "y = y * sum(map(torch.Tensor.tolist, lengths))"}, "tolist"),
     "a slice by value": ({"line": "y = y[:, : lengths[0]] * 2"}, "gives the host a value"),
     "a branch": ({"line": "y = y * (2 if lengths[0] > 1 else 3)"}, "gives the host a value"),
     "a shape by value": ({"line": "y = y * len(lengths[lengths > 1])"}, ""),
@@ -253,6 +284,16 @@ def test_a_function_of_torch_that_is_replaced_later(owner, name, monkeypatch):
     assert report.plan_replays == 1
     _halve(monkeypatch, owner, name)
     torch.testing.assert_close(block(x, None, None), before / 2)
+
+
+def test_a_conjugate_is_not_taken_for_its_memory(monkeypatch):
+    block = block_of_release("release", monkeypatch, line="y = y * (given[1:] * 1j).real")
+    stock, report, x = copy.deepcopy(block), patch(block), drawing()(2, 4, 16)
+    turns = torch.view_as_complex(drawing()(17, 2))
+    for given in (turns, turns.conj()):
+        for _ in range(3 * CALLS_TO_REPLAY):
+            torch.testing.assert_close(block(x, None, given), stock(x, None, given))
+    assert report.plan_replays > 0
 
 
 @pytest.mark.filterwarnings("ignore:of the block")

@@ -47,7 +47,8 @@ class Arguments:
             place = self._places.setdefault(id(value), len(self.tensors))
             if place == len(self.tensors):
                 self.tensors.append(value)
-            return Tensor, place, value.shape, value.stride(), value.dtype, value.device
+            layout = value.shape, value.stride(), value.dtype, value.device
+            return Tensor, place, *layout, value.is_conj(), value.is_neg()
         if kind in _SEQUENCES and (self._allow_lists or kind is not list):
             return kind, *map(self._describe, value)
         if kind is dict:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._C import _AutoDispatchBelowAutograd
 
 from ..._operators.library import NAMESPACE
-from ..._operators.program import Operand, ProgramWriter, can_call, layout_of, run_program
+from ..._operators.program import Layout, Operand, ProgramWriter, can_call, layout_of, run_program
 from ..operator_calls import written_names
 from . import NoPlanError
 from .recording import Recording, Step
@@ -133,13 +133,13 @@ class _Program:
 class _PythonStep:
     def __init__(self, recording: Recording, at: int, last: dict[int, int]) -> None:
         step = self._step = recording.steps[at]
-        self._expected = [(x, recording.layouts[x]) for x in set(_read_by(step))]
+        self._taken = [(x, recording.layouts[x]) for x in set(_read_by(step))]
+        self._made = [(x, recording.layouts[x]) for x in step.results]
         self._ending = _ending(recording, {*_read_by(step), *step.results}, last, at + 1)
         self._keywords = [x.name for x in step.operator._schema.arguments if x.kwarg_only]
 
     def run(self, registers: Registers) -> None:
-        if any(layout_of(registers[register]) != layout for register, layout in self._expected):
-            raise NoPlanError("a tensor is not laid out as it was recorded")
+        _expect(registers, self._taken)
         values = [_value(each, registers) for each in self._step.arguments]
         positional = len(values) - len(self._keywords)
         keywords = dict(zip(self._keywords, values[positional:], strict=True))
@@ -147,8 +147,15 @@ class _PythonStep:
         results = (result,) if isinstance(result, Tensor) else result or ()
         for register, tensor in zip(self._step.results, results, strict=True):
             registers[register] = tensor
+        _expect(registers, self._made)  # The forward may have used a size that depends on values.
         for register in self._ending:
             registers[register] = None
+
+
+def _expect(registers: Registers, layouts: list[tuple[int, Layout]]) -> None:
+    for register, layout in layouts:
+        if layout_of(registers[register]) != layout:
+            raise NoPlanError("a tensor is not laid out as it was recorded")
 
 
 def _value(argument: Any, registers: Registers) -> Any:

@@ -63,6 +63,8 @@ class Signature:
     #: What the last recording gave, and the state that the block had then.
     outcome: Replay | Refusal | None = None
     state: BlockState | None = None
+    #: Of a stock block: the trace that waits for a recording.
+    trace: object = None
 
 
 class _Nesting(threading.local):
@@ -172,7 +174,7 @@ class Planner:
         self, outcome: Replay | Refusal, block: nn.Module, state: BlockState, signature: Signature
     ) -> None:
         self._debt = 2 * self._debt + RECORDING_COST
-        signature.outcome, signature.state = outcome, state
+        signature.outcome, signature.state, signature.trace = outcome, state, None
         if isinstance(outcome, Refusal):
             count(block, REPLAYS, outcome.reason)
         else:

@@ -64,7 +64,10 @@ def record(
 ) -> tuple[Any, Replay | Refusal]:
     """Runs the forward. Returns its result, and what later calls can make of the recording."""
     before, inputs = _counts_within(block), [*arguments.tensors, *weights]
-    recording = TapeRecording(inputs) if context.needs_tape() else Recording(inputs)
+    try:
+        recording = TapeRecording(inputs) if context.needs_tape() else Recording(inputs)
+    except NoPlanError as error:
+        return forward(block, *arguments.args, **arguments.kwargs), Refusal(str(error))
     with recording:
         result = forward(block, *arguments.args, **arguments.kwargs)
     counts = _counts_within(block) - before

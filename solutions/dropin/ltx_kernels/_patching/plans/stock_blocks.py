@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from ..._forwards.dispatch import stock_forward
 from ..._forwards.layers.any_attention import is_attention
 from ..._forwards.replacement import Forward, with_own_code
-from ..._operators.program import layout_of
 from ..arguments import Arguments, UnknownArgumentError
 from . import context
 from .block_state import BlockState
@@ -24,7 +23,7 @@ from .stock_state import StockState
 from .stock_trace import StockTrace
 
 #: A trace and a recording cost ten calls, so they serve all blocks that are alike, for as long as
-#: one keeps them. By the blocks' likeness, their weights' layouts and the key of the call.
+#: one keeps them. By the blocks' likeness, their weights' shapes and the key of the call.
 SHARED: weakref.WeakValueDictionary[Hashable, StockTrace | Replay | Refusal]
 SHARED = weakref.WeakValueDictionary()
 
@@ -45,7 +44,6 @@ def planned_stock_forward(stock: Forward) -> Forward:
 class StockPlanner(Planner):
     _state_class = StockState
     _allows_lists = True  # The traced call shows whether it changes one.
-    _trace: StockTrace | None = None  # Kept for the next call, of this block or of one like it.
 
     def __call__(
         self, forward: Forward, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -64,11 +62,9 @@ class StockPlanner(Planner):
     ) -> Any:
         assert isinstance(state, StockState)
         weights = list(state.weights(block) or ())
-        key = state.likeness, *map(layout_of, weights), signature.key
+        key = state.likeness, *[(x.shape, x.dtype, x.device) for x in weights], signature.key
         found = SHARED.get(key)
-        if isinstance(found, StockTrace) and not found.code.are_unchanged():
-            found = Refusal("its files or classes have changed between two calls")
-        if isinstance(found, StockTrace):
+        if isinstance(found, StockTrace) and found.code.are_unchanged():
             result, found = record(forward, block, arguments, weights, found.code)
         elif isinstance(found, Refusal) and found is not signature.outcome:  # Or it is a retry.
             result = forward(block, *arguments.args, **arguments.kwargs)
@@ -76,10 +72,14 @@ class StockPlanner(Planner):
             isinstance(found, Replay)
             and (result := found.run(block, [*arguments.tensors, *weights])) is not None
         ):
+            if signature.trace is not None:
+                self._keep(Refusal("it changes between calls"), block, state, signature)
+                return forward(block, *arguments.args, **arguments.kwargs)
             result, found = _traced(forward, block, arguments, state, weights)
         SHARED[key] = found
         if isinstance(found, StockTrace):
-            self._trace, signature.retry_at = found, 0
+            # The next call is still due, but another shape must now come once more.
+            signature.trace, signature.retry_at, self._debt = found, 0, self._debt + 1
         else:
             self._keep(found, block, state, signature)
         return result
@@ -93,15 +93,19 @@ def _traced(
     weights: list[Tensor],
 ) -> tuple[Any, StockTrace | Refusal]:
     """Runs the forward. A plan within it would hide code from the trace."""
-    trace = StockTrace(state.code_owners)
+    trace, attributes = StockTrace(state.code_owners), _attributes_of(arguments.tensors)
     result = run_nested(True, True, functools.partial(trace.run, forward), block, arguments)
     if trace.fault:
         return result, Refusal(trace.fault)
     if not trace.code.are_unchanged() or not _is_same(state.weights(block), weights):
         return result, Refusal("it changes an attribute or a global")
-    if not _are_unchanged(arguments):
-        return result, Refusal("it changes a list or a dict that it is given")
+    if not (_are_unchanged(arguments) and _is_same(_attributes_of(arguments.tensors), attributes)):
+        return result, Refusal("it changes an argument")
     return result, trace
+
+
+def _attributes_of(tensors: list[Tensor]) -> list[Any]:
+    return [value for tensor in tensors for value in vars(tensor).values()]
 
 
 def _is_same(new: Any, old: list[Any]) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from ..._forwards.attention_choice import AttentionChoice
+from ..._forwards.layers.fused.lora import is_known_lora
 from ..._forwards.layers.fused.plain import only_runs_own_forward
 from ..._forwards.usage import USAGE, Usage
 from ..arguments import CONSTANT_TYPES
@@ -21,6 +22,7 @@ from .block_state import HOOKS, MEMBERS, UNWATCHED, WRAPPERS, BlockState
 #: These act around a block's forward, which does not read them.
 _AROUND = {*HOOKS, *WRAPPERS, "_diffusers_hook", "_hf_hook", "_compiled_call_impl"}
 _IGNORED = UNWATCHED - {"training"} | {"processor"}
+_MAX_DEPTH = 6  # A container may hold itself.
 _HOMES = ("diffusers.", "torch.nn.modules.")
 
 
@@ -52,6 +54,8 @@ class StockState(BlockState):
             for kind in MEMBERS
             for name, member in attributes[kind].items()
         ]
+        if is_known_lora(module):  # peft keeps the layer's path there, which no forward reads.
+            ignored = ignored | {"kwargs"}
         processor = attributes.get("processor")
         of_processor = processor and self._describe_object(processor, set())
         return self._describe_object(module, _IGNORED | ignored), of_processor, *members
@@ -60,15 +64,15 @@ class StockState(BlockState):
         pairs = vars(holder).items()
         return type(holder), *[(x, self._describe(y)) for x, y in pairs if x not in ignored]
 
-    def _describe(self, value: Any, is_nested: bool = False) -> object:
+    def _describe(self, value: Any, depth: int = 0) -> object:
         """Also watches the containers within an attribute. BlockState has the outermost."""
         if isinstance(value, CONSTANT_TYPES):
             return type(value), repr(value)
-        if isinstance(value, dict | list | set | tuple):
-            if is_nested and not isinstance(value, tuple):
+        if isinstance(value, dict | list | set | tuple) and depth < _MAX_DEPTH:
+            if depth and not isinstance(value, tuple):
                 self._watch(value)
             items = value.items() if isinstance(value, dict) else value
-            return type(value), *[self._describe(x, is_nested=True) for x in items]
+            return type(value), *[self._describe(x, depth + 1) for x in items]
         if isinstance(value, Usage):
             return value.forward
         if is_bound_by_us(value):

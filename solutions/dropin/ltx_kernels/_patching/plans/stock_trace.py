@@ -32,8 +32,8 @@ _HARMLESS_FILES = (
 _HARMLESS_MODULES = ("builtins", "math", "torch", "torch._C._nn", "torch._C._linalg")
 _HARMLESS_CLASSES = (Tensor, dict, MappingProxyType, list, set, str, tuple, int, float)
 _EFFECTS = ("print", "open", "set_", "record_stream", "register_")
-#: These read a tensor without calling an operator.
-_READERS = frozenset(("tolist", "numpy"))
+#: These can read a tensor without an operator that a recording would see.
+_READERS = frozenset(("tolist", "numpy", "item"))
 
 
 @functools.cache
@@ -71,7 +71,8 @@ class StockTrace:
             self.fault = "a profiler of Python is running"
             return forward(*args, **kwargs)
         collects = gc.isenabled()
-        gc.disable()  # Anyone's finalisers might run, and would be taken for the block's code.
+        if collects:  # Anyone's finalisers might run, and would be taken for the block's code.
+            gc.disable()
         sys.setprofile(self._see)
         try:
             return forward(*args, **kwargs)
@@ -102,6 +103,8 @@ class StockTrace:
     def _watch(self, code: CodeType, file: str) -> None:
         """A function depends on its file, and on the classes and Python modules that it names."""
         self._seen.add((code, file))
+        if "tolist" in code.co_names:  # A call from C, as by `map`, would go unseen.
+            self._refuse("tolist")
         owners: list[object] = [sys.modules[file]]
         for owner in owners:  # It grows, so that `torch.linalg.norm` is followed to its end.
             named = map(vars(owner).get, code.co_names)
