@@ -108,6 +108,21 @@ def test_a_replay_gives_the_bits_and_the_counts_of_our_layers(how):
     assert report.flop_shares["attention"] == 1
 
 
+@pytest.mark.wgmma
+@pytest.mark.usefixtures("kernels_at_any_size")
+def test_a_choice_of_attention_acts_after_a_plan():
+    model = Blocks(dtype=BF16, head=128).planned()
+    dense = model.run()
+    report = patch(model.blocks, attention="int8")
+    found = [model.run() for _ in range(2 * CALLS_TO_REPLAY)]  # A second plan comes later.
+    assert not torch.equal(found[0], dense)
+    assert torch.equal(found[-1], found[0])
+    replays = report.plan_replays
+    assert report.int8_attention == {"": 2 * len(found)}
+    assert torch.equal(model.run(), found[0])
+    assert report.plan_replays == replays + 1
+
+
 def _halve(monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, halved(getattr(owner, name)))
 
@@ -167,7 +182,7 @@ def test_a_profiler_goes_on_running():
 
 
 RESTLESS = {
-    "a file": lambda _, step, monkeypatch: monkeypatch.setitem(vars(embeddings), "step", step),
+    "a file": lambda _, __, monkeypatch: monkeypatch.setitem(vars(embeddings), "x", torch.ones(2)),
     "a LoRA's scale": lambda x, step, _: x.blocks[0].attn1.to_q.set_scale("default", 1 + step),
     "the shape": lambda x, step, _: setattr(x, "tokens", 2 + step // 2),
 }

@@ -1,8 +1,10 @@
 """Notices that a name of a class or of a file has been given another value."""
 
 import gc
+import operator
 import re
 from collections.abc import Iterable
+from itertools import compress
 
 from torch._C._dynamo.guards import dict_version
 
@@ -45,11 +47,11 @@ class Namespaces:
         versions = list(map(dict_version, self._live))
         if versions == self._versions:
             return True
-        pairs = zip(self._live, self._copies, strict=True)
+        is_written = map(operator.ne, versions, self._versions)
+        pairs = compress(zip(self._live, self._copies, strict=True), is_written)
         changed = {
             name
             for new, old in pairs
-            if new != old
             for name in {*new, *old}
             if new.get(name) is not old.get(name)
         }

@@ -37,7 +37,7 @@ class StockState(BlockState):
         )
 
     def _is_known(self, module: nn.Module) -> bool:
-        """What the stock code of such a module does is seen while it is recorded."""
+        """What the stock code of such a module does shows in the trace."""
         usage = vars(module).get(USAGE)
         return super()._is_known(module) or (
             type(module).__module__.startswith(_HOMES)
