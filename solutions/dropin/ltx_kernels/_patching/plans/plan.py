@@ -78,7 +78,9 @@ class _Memory:
 
     def passes_peak(self, start: int, at: int) -> bool:
         """Whether a program from `start` would hold more at this step than any step needs."""
-        dead = start and sum(size for first, end, size in self._lives if first < start <= end < at)
+        if start == 0:  # The first program's inputs are the caller's.
+            return False
+        dead = sum(size for first, end, size in self._lives if first < start <= end < at)
         return self._needed[at] + dead > self._peak
 
 

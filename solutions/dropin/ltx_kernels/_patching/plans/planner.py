@@ -78,7 +78,7 @@ _nesting = _Nesting()
 
 
 def run_nested(
-    covers: bool, settles: bool, forward: Forward, block: nn.Module, arguments: Arguments
+    forward: Forward, block: nn.Module, arguments: Arguments, *, covers: bool, settles: bool
 ) -> Any:
     """Runs the forward, and tells the blocks within it what _Nesting holds."""
     was_covered = _nesting.is_covered
@@ -141,7 +141,9 @@ class Planner:
             if not signature.is_busy and (state := self._plannable_state(block)):
                 return self._record(forward, block, arguments, state, signature)
         is_settled = signature.is_busy or (self._has_planned and not signature.retry_at)
-        return run_nested(not signature.retry_at, is_settled, forward, block, arguments)
+        return run_nested(
+            forward, block, arguments, covers=not signature.retry_at, settles=is_settled
+        )
 
     def _plannable_state(self, block: nn.Module) -> BlockState | None:
         if self._state is None or self._state.weights(block) is None:

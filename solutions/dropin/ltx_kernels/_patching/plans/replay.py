@@ -18,8 +18,6 @@ from .plan import Plan
 from .recording import Recording
 from .tape import Tape, TapeRecording
 
-Counts = Counter[tuple[str, str]]
-
 
 @dataclasses.dataclass(frozen=True)
 class Refusal:
@@ -36,7 +34,7 @@ class Replay:
     gaps: tuple[int, ...]
     #: What the forward added to the counts of the block's modules.
     counts: dict[tuple[str, str], int]
-    #: The code that ran, as far as the block's state does not cover it.
+    #: Of a stock block: all the code that ran. A block that shares the plan may have a newer state.
     code: Namespaces
 
     def run(self, block: nn.Module, inputs: list[Tensor]) -> Any:
@@ -89,15 +87,15 @@ def record(
     return result, Replay(plan, structure, gaps, {**counts, (REPLAYS, ""): 1}, code)
 
 
-def _counts_within(block: nn.Module) -> Counts:
-    total: Counts = Counter()
+def _counts_within(block: nn.Module) -> Counter[tuple[str, str]]:
+    total: Counter[tuple[str, str]] = Counter()
     for module in block.modules():
         if usage := vars(module).get(USAGE):
             total.update(usage.counts)
     return total
 
 
-def _has_other_attention(block: nn.Module, counts: Counts) -> bool:
+def _has_other_attention(block: nn.Module, counts: Counter[tuple[str, str]]) -> bool:
     """Another backend or rank may do anything."""
     processors = (vars(module).get("processor") for module in block.modules())
     is_parallel = any(getattr(x, "_parallel_config", None) is not None for x in processors)

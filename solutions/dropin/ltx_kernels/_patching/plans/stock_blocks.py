@@ -94,7 +94,8 @@ def _traced(
 ) -> tuple[Any, StockTrace | Refusal]:
     """Runs the forward. A plan within it would hide code from the trace."""
     trace, attributes = StockTrace(state.code_owners), _attributes_of(arguments.tensors)
-    result = run_nested(True, True, functools.partial(trace.run, forward), block, arguments)
+    traced = functools.partial(trace.run, forward)
+    result = run_nested(traced, block, arguments, covers=True, settles=True)
     if trace.fault:
         return result, Refusal(trace.fault)
     if not trace.code.are_unchanged() or not _is_same(state.weights(block), weights):
