@@ -61,7 +61,7 @@ def _inference(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # fp32 models are references.
     monkeypatch.setattr("ltx_kernels._forwards.thresholds.MIN_LONE_ELEMENTS", 0)  # Models are tiny.
     # A model of an earlier test, with other thresholds, may not have been collected yet.
-    plans = "ltx_kernels._patching.plans.stock_blocks.SHARED"
+    plans = "ltx_kernels._patching.plans.stock_recording.SHARED"
     monkeypatch.setattr(plans, weakref.WeakValueDictionary())
     torch.manual_seed(0)
     with torch.no_grad():

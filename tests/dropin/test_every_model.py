@@ -104,6 +104,17 @@ def assert_matches_stock_in_fp32(specimen):
             assert (ours - stock).norm() <= bound * stock.norm()
 
 
+@torch.enable_grad()
+def assert_tapes_change_nothing(specimen):
+    """The reference has been patched by now."""
+    first = specimen.run(specimen.reference.requires_grad_())
+    for seed in (1, 2):
+        specimen.run(specimen.reference, seed)
+    for ours, expected in zip(specimen.run(specimen.reference), first, strict=True):
+        assert (ours - expected).norm() <= FP32_BOUND * expected.norm()
+        assert (ours.requires_grad, ours.stride()) == (expected.requires_grad, expected.stride())
+
+
 @pytest.mark.wgmma
 @pytest.mark.usefixtures("kernels_at_any_size")
 @pytest.mark.filterwarnings("ignore:ltx_kernels.*replace")
@@ -120,6 +131,7 @@ def test_patched_model_matches_stock(name, check_or_record):
     assert not any(TOO_SMALL in reasons for reasons in report.stock_flops.values())
     assert_as_accurate_as_stock(specimen, result)
     assert_matches_stock_in_fp32(specimen)
+    assert_tapes_change_nothing(specimen)
     check_or_record(name, entry)
 
 

@@ -124,7 +124,7 @@ class Planned:
         prepare(self.block)
         self.report, draw = patch(self.block), drawing()
         self.hidden, self.context = draw(2, 12, 32), draw(2, 5, 16)
-        self.results = [self.run() for _ in range(3)]
+        self.results = [self.run() for _ in range(3 + is_training)]  # A tape is traced first.
 
     def run(self):
         torch.manual_seed(0)
@@ -200,7 +200,7 @@ def test_a_tape_follows_what_is_frozen_and_backward_hooks():
     planned, seen = Planned(with_lora, is_training=True), []
     weight = planned.block.attn1.to_v.weight.requires_grad_()
     with torch.enable_grad():
-        for _ in range(planner.RECORDING_COST + 2):
+        for _ in range(planner.RECORDING_COST + 5):
             assert torch.autograd.grad(planned.run().sum(), weight)[0].any()
         assert planned.report.plan_replays == 2
         planned.block.attn1.to_v.register_full_backward_hook(lambda *_: seen.append(None))
@@ -345,6 +345,26 @@ def test_restless_shapes_and_scales_cause_few_recordings(monkeypatch):
 def test_a_block_that_keeps_the_gpu_busy_is_not_recorded(monkeypatch):
     monkeypatch.setattr(planner, "MAX_MEAN_FLOPS", 100)
     assert Planned().report.plan_replays == 0
+
+
+def test_the_blocks_within_a_busy_unet_judge_for_themselves(monkeypatch):
+    family = MAIN_FAMILIES["sdxl"]
+    model = family.build()
+    report = patch(model)
+    monkeypatch.setattr(planner, "_keeps_gpu_busy", lambda block, _: block is model)
+    for _ in range(4):
+        family.run(model)
+    assert report.plan_replays > 0
+
+
+def test_a_timestep_that_is_a_python_number_does_not_prevent_plans():
+    family = MAIN_FAMILIES["sdxl"]
+    model, inputs = family.build(), family.make_inputs(drawing())
+    report = patch(model)
+    for timestep in range(4):
+        found = model(**inputs | {"timestep": timestep}).sample
+    assert report.plan_replays > 0
+    assert torch.equal(found, unplanned(lambda: model(**inputs | {"timestep": 3}).sample))
 
 
 def recorded(function, *inputs):

@@ -20,7 +20,6 @@ from torch import nn
 import ltx_kernels
 from families.family import drawing, randomised
 from ltx_kernels import patch, quantize, unpatch
-from ltx_kernels._forwards.usage import REPLAYS, USAGE
 from ltx_kernels._patching.plans import replay
 from ltx_kernels._patching.plans.recording import Recording
 from ltx_kernels._patching.plans.stock_trace import StockTrace
@@ -158,17 +157,6 @@ def test_a_backend_that_is_chosen_for_a_while(monkeypatch):
     with attention_dispatch.attention_backend(ltx_kernels.register_attention_backend()):
         model.run()
     assert model.report.flop_shares["attention"] > 0
-
-
-def test_training_and_autocast_run_the_code():
-    model = Blocks().planned()
-    counts = vars(model.blocks[0])[USAGE].counts  # Not the report: the feed-forward gets a tape.
-    for _ in range(CALLS_TO_REPLAY):
-        with torch.enable_grad():
-            assert model.run().grad_fn is not None
-        with torch.autocast(DEVICE.type, BF16):
-            model.run()
-    assert counts[REPLAYS, ""] == 1
 
 
 def test_a_profiler_goes_on_running():

@@ -76,11 +76,14 @@ def is_autocast_away(input: Tensor) -> bool:
 
 def unsupported_training_reason(module: nn.Module, *arguments: Any) -> str:
     """For a forward that serves only inference, and only in the dtype of its weights."""
-    if is_training(*arguments, *(module.parameters() if torch.is_grad_enabled() else ())):
-        return NEEDS_GRADIENT
-    if torch.is_grad_enabled() and "_is_replica" in module.__dict__:  # It lists no parameters.
+    if is_training(*arguments) or (torch.is_grad_enabled() and _may_be_trained(module)):
         return NEEDS_GRADIENT
     return AUTOCAST if _is_any_autocast_enabled() else ""
+
+
+def _may_be_trained(module: nn.Module) -> bool:
+    """A replica of nn.DataParallel lists no parameters."""
+    return "_is_replica" in module.__dict__ or any(x.requires_grad for x in module.parameters())
 
 
 def dispatch_call(module: nn.Module, reason: str) -> bool:

@@ -19,7 +19,7 @@ from .binding import add_copiers, release, wrapped_as_stock
 from .components import DENOISERS, Census, denoisers_of, named_modules
 from .graphs import installing
 from .guards import guard_on_forward, make_guards, unsupported_module_reason
-from .plans.planner import Planner, planned
+from .plans.planner import planned
 from .plans.stock_blocks import is_stock_block, planned_stock_forward
 from .report import PatchReport
 
@@ -136,7 +136,9 @@ def _replace(module: nn.Module, replacement: Replacement | None) -> tuple[str | 
     recognised = next((each for each in layers.RECOGNISED if each.recognises(module)), None)
     reason = "" if replacement is None else unsupported_module_reason(replacement, module)
     if replacement is not None and not reason:
-        forward = planned(replacement.forward, Planner) if module._modules else replacement.forward
+        forward = replacement.forward
+        if module._modules:
+            forward = planned(forward, is_fused=True)
         guards = make_guards(replacement, type(module))
         fallback = None if recognised is None else recognised.forward
         is_installed = _install(module, forward, guards, True, fallback)

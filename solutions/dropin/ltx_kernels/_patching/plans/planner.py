@@ -1,8 +1,6 @@
 """Decides for each call of a block whether to replay a plan, record one, or just run."""
 
-import dataclasses
 import functools
-import threading
 from collections.abc import Hashable
 from typing import Any
 
@@ -17,7 +15,12 @@ from ..arguments import Arguments, UnknownArgumentError
 from . import NoPlanError, context
 from .block_state import BlockState
 from .namespaces import Namespaces
+from .nesting import nesting, run_nested
 from .replay import Refusal, Replay, record
+from .signature import Signature
+from .stock_recording import trace_or_record
+from .stock_state import StockState
+from .stock_trace import StockTrace
 
 MAX_SIGNATURES = 16
 #: A recording costs about as much time as this many replays save.
@@ -30,7 +33,7 @@ _RETRY_FACTOR = 8
 
 
 @functools.cache
-def planned(ours: Forward, planner_class: type["Planner"]) -> Forward:
+def planned(ours: Forward, *, is_fused: bool) -> Forward:
     """A block's forward, which is replayed from a plan whenever that gives the same result."""
 
     def forward(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -40,77 +43,38 @@ def planned(ours: Forward, planner_class: type["Planner"]) -> Forward:
         usage = block.__dict__.get(USAGE)
         if (
             usage is None
-            or _nesting.is_settled
+            or nesting.is_settled
             or "_is_replica" in block.__dict__
             or not context.is_usual()
         ):
             return ours(block, *args, **kwargs)
-        usage.planner = usage.planner or planner_class()
+        usage.planner = usage.planner or Planner(is_fused=is_fused)
         return usage.planner(ours, block, args, kwargs)
 
     return with_own_code(forward, ours)
 
 
-@dataclasses.dataclass
-class Signature:
-    """What is known of the calls with one key."""
-
-    key: Hashable
-    calls: int = 0
-    #: After a refusal, the call that will try again.
-    retry_at: int = 0
-    is_busy: bool = False
-    #: What the last recording gave, and the state that the block had then.
-    outcome: Replay | Refusal | None = None
-    state: BlockState | None = None
-    #: Of a stock block: the trace that waits for a recording.
-    trace: object = None
-
-
-class _Nesting(threading.local):
-    #: Whether a block around this one may yet get a plan, which would make this one's useless.
-    is_covered = False
-    #: Whether that is certain, or no plan is needed there. Then this block need not even count.
-    is_settled = False
-
-
-_nesting = _Nesting()
-
-
-def run_nested(
-    forward: Forward, block: nn.Module, arguments: Arguments, *, covers: bool, settles: bool
-) -> Any:
-    """Runs the forward, and tells the blocks within it what _Nesting holds."""
-    was_covered = _nesting.is_covered
-    _nesting.is_covered, _nesting.is_settled = was_covered or covers, settles
-    try:
-        return forward(block, *arguments.args, **arguments.kwargs)
-    finally:
-        _nesting.is_covered, _nesting.is_settled = was_covered, False
-
-
 class Planner:
     """Kept on a block for as long as it is patched."""
 
-    _state_class = BlockState
-    _allows_lists = False  # Some of our forwards change a list.
-
-    def __init__(self) -> None:
+    def __init__(self, *, is_fused: bool) -> None:
+        self._is_fused = is_fused
         self._signatures: dict[Hashable, Signature] = {}
-        self._state: BlockState | None = None
+        self._states: dict[type, BlockState] = {}
         # Calls to wait before the next recording. It grows unless replays have paid for the last,
         # so that ever new shapes or LoRA scales cannot make a model slower than without plans.
         self._debt = 0
         self._has_planned = False
 
     def forget(self) -> None:
-        self._state, self._signatures = None, {}
+        self._states, self._signatures = {}, {}
 
     def __call__(
         self, forward: Forward, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         try:
-            arguments = Arguments(args, kwargs, allow_lists=self._allows_lists)
+            # Some of our forwards change a list. A trace shows whether stock code does.
+            arguments = Arguments(args, kwargs, allow_lists=not self._is_fused)
         except UnknownArgumentError:
             arguments = None
         if arguments is None or not arguments.tensors:
@@ -135,24 +99,30 @@ class Planner:
         # A first call loads kernels, and its shape may never come again.
         signature.calls += 1
         is_due = signature.calls > 1 + self._debt and signature.calls >= signature.retry_at
-        if is_due and not _nesting.is_covered and context.may_record_now(arguments.tensors):
+        if is_due and not nesting.is_covered and context.may_record_now(arguments.tensors):
             signature.retry_at = _RETRY_FACTOR * signature.calls
             signature.is_busy = _keeps_gpu_busy(block, arguments.tensors[0])
             if not signature.is_busy and (state := self._plannable_state(block)):
                 return self._record(forward, block, arguments, state, signature)
-        is_settled = signature.is_busy or (self._has_planned and not signature.retry_at)
-        return run_nested(
-            forward, block, arguments, covers=not signature.retry_at, settles=is_settled
-        )
+        # Not on a first call: a timestep that is a Python number makes every call a first one.
+        covers = signature.calls > 1 and not signature.retry_at
+        # Images shrink within a UNet, so the blocks there must judge for themselves.
+        is_all_busy = signature.is_busy and arguments.tensors[0].dim() <= 3
+        settles = is_all_busy or (self._has_planned and not signature.retry_at)
+        return run_nested(forward, block, arguments, covers=covers, settles=settles)
 
     def _plannable_state(self, block: nn.Module) -> BlockState | None:
-        if self._state is None or self._state.weights(block) is None:
-            try:
-                self._state = self._state_class(block, self.forget)
-            except NoPlanError as error:
-                self._state = None
-                count(block, REPLAYS, str(error))
-        return self._state
+        # In training and under autocast, our forwards leave many a layer to its stock code.
+        kind = BlockState if self._is_fused and not context.needs_tape() else StockState
+        state = self._states.pop(kind, None)
+        try:
+            if state is None or state.weights(block) is None:
+                state = kind(block, self.forget)
+        except NoPlanError as error:
+            count(block, REPLAYS, str(error))
+            return None
+        self._states[kind] = state
+        return state
 
     def _record(
         self,
@@ -163,13 +133,20 @@ class Planner:
         signature: Signature,
     ) -> Any:
         """Returns the block's result."""
-        weights = state.weights(block) or ()
-        result, outcome = record(forward, block, arguments, weights, Namespaces())
-        if isinstance(outcome, Replay) and any(
-            what == CALLS and reason not in ("", TOO_SMALL) for what, reason in outcome.counts
-        ):
-            outcome = Refusal("a layer ran its stock code, which may log a warning")
-        self._keep(outcome, block, state, signature)
+        if isinstance(state, StockState):
+            result, found = trace_or_record(forward, block, arguments, state, signature)
+        else:
+            weights = state.weights(block) or ()
+            result, found = record(forward, block, arguments, weights, Namespaces())
+            if isinstance(found, Replay) and any(
+                what == CALLS and reason not in ("", TOO_SMALL) for what, reason in found.counts
+            ):
+                found = Refusal("a layer ran its stock code, which may log a warning")
+        if isinstance(found, StockTrace):
+            # The next call is still due, but another shape must now come once more.
+            signature.trace, signature.retry_at, self._debt = found, 0, self._debt + 1
+        else:
+            self._keep(found, block, state, signature)
         return result
 
     def _keep(

@@ -14,6 +14,7 @@ from ..._forwards.dispatch import PLAIN_TYPES
 from ..._operators.program import Layout, Operand, View, layout_of
 from ..operator_calls import draws_random_numbers, named_arguments, written_names
 from . import NoPlanError
+from .value_dependence import VIEWS_BY_VALUE
 
 _aten = torch.ops.aten
 _ALLOCATIONS = {
@@ -24,7 +25,6 @@ _ALLOCATIONS = {
 _COPIES = {_aten.clone, _aten.contiguous, _aten.to, _aten._to_copy, _aten.type_as}
 # Their answers follow from dtypes, which every replay checks.
 _DTYPE_QUESTIONS = {_aten.promote_types, _aten.result_type}
-_VIEWS_BY_VALUE = {_aten.narrow.Tensor, _aten.tensor_split.tensor_indices_or_sections}
 
 
 class Step(NamedTuple):
@@ -99,7 +99,7 @@ class Recording(TorchDispatchMode):
         if (
             not isinstance(results, list | tuple)
             or not all(type(x) in PLAIN_TYPES for x in results)
-            or operator in _VIEWS_BY_VALUE
+            or operator in VIEWS_BY_VALUE
         ):
             raise NoPlanError(f"{operator} gives the host a value")
         written = written_names(operator)

@@ -34,7 +34,7 @@ class Replay:
     gaps: tuple[int, ...]
     #: What the forward added to the counts of the block's modules.
     counts: dict[tuple[str, str], int]
-    #: Of a stock block: all the code that ran. A block that shares the plan may have a newer state.
+    #: All the stock code that ran. A block that shares the plan may have a newer state.
     code: Namespaces
 
     def run(self, block: nn.Module, inputs: list[Tensor]) -> Any:

@@ -21,7 +21,8 @@ from .block_state import HOOKS, MEMBERS, UNWATCHED, WRAPPERS, BlockState
 
 #: These act around a block's forward, which does not read them.
 _AROUND = {*HOOKS, *WRAPPERS, "_diffusers_hook", "_hf_hook", "_compiled_call_impl"}
-_IGNORED = UNWATCHED - {"training"} | {"processor"}
+#: Only the code that loads and saves adapters reads `peft_config`.
+_IGNORED = UNWATCHED - {"training"} | {"processor", "peft_config"}
 _MAX_DEPTH = 6  # A container may hold itself.
 _HOMES = ("diffusers.", "torch.nn.modules.")
 

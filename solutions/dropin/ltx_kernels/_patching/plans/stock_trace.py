@@ -24,13 +24,14 @@ _HARMLESS_FILES = (
     *(OURS, "torch.nn.modules", "torch.nn.functional", "torch._tensor", "torch.functional"),
     # These answer questions.
     *("torch.compiler", "torch.jit", "torch.onnx", "torch._VF", "torch.overrides"),
-    *("enum", "importlib", "inspect", "types", "typing"),
+    *("dataclasses", "enum", "importlib", "inspect", "types", "typing"),
     # Python and torch call these by themselves, for a default device or when an object dies.
     *("torch.utils._device", "weakref"),
 )
 #: Likewise for functions in C, by their module or by the class whose methods they are.
 _HARMLESS_MODULES = ("builtins", "math", "torch", "torch._C._nn", "torch._C._linalg")
 _HARMLESS_CLASSES = (Tensor, dict, MappingProxyType, list, set, str, tuple, int, float)
+_IS_TENSOR = torch.is_tensor.__code__  # Its file holds much that has effects.
 _EFFECTS = ("print", "open", "set_", "record_stream", "register_")
 #: These can read a tensor without an operator that a recording would see.
 _READERS = frozenset(("tolist", "numpy", "item"))
@@ -65,6 +66,10 @@ class StockTrace:
         self.code = Namespaces(self._owners)
         #: Why a plan would not do all that the code did, or "".
         self.fault = ""
+        # Autograd calls a checkpoint's hook in a replay too, so what that runs does not count.
+        hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        self._pack_hook = hooks and getattr(hooks[0], "__code__", None)
+        self._is_packing = False
 
     def run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if sys.getprofile() is not None:  # One in C could not be put back.
@@ -82,7 +87,11 @@ class StockTrace:
                 gc.enable()
 
     def _see(self, frame: FrameType, event: str, function: Any) -> None:
-        if event == "call":
+        if frame.f_code is self._pack_hook:
+            self._is_packing = event != "return"
+        if self._is_packing:
+            return
+        if event == "call" and frame.f_code is not _IS_TENSOR:
             file, caller = _file_of(frame), _file_of(frame.f_back)
             kinds = _kind_of(file), _kind_of(caller)
             if kinds[0] == _FOREIGN or kinds == (_LIBRARY, _STOCK):

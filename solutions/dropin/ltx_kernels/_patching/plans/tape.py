@@ -1,99 +1,60 @@
 """A plan for calls that autograd or autocast must see, as in training.
 
 Those two act above the operators, so a tape lists the functions that the forward called, views and
-autograd Functions among them. Its replay skips our decisions, and builds the same graph.
+autograd Functions among them. Its replay skips all decisions, and builds the same graph. It is a
+Python function with a line for each call, since a loop over the calls is slower than stock code.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
+from torch.utils._pytree import tree_any
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._forwards.interception import RecordingMode
 from ..._operators.autograd import one_step_recorder
 from . import NoPlanError
+from .value_dependence import ValueDependence
 
 #: Their answers follow from the layouts of the inputs, which every replay checks.
 _QUERIES = frozenset(
     (
         *("__get__", "__len__", "dim", "size", "stride", "numel", "is_contiguous", "is_complex"),
         *("is_floating_point", "is_inference", "storage_offset", "untyped_storage"),
-        "_fused_sdp_choice",
+        *("promote_types", "result_type", "_fused_sdp_choice"),
     )
 )
 
 
-class _Register(int):
-    """Stands for a tensor among a call's arguments."""
-
-
-class _Nested(NamedTuple):
-    """A tuple or a list that holds tensors."""
-
-    kind: type
-    items: list[Any]
-
-
-class _Call(NamedTuple):
-    function: Callable[..., Any]
-    args: list[Any]
-    kwargs: dict[str, Any]
-    #: The registers that no later call needs. Each call's results go to the next free ones.
-    ending: list[int]
-
-
-def _kind_of(tensor: Tensor) -> tuple[object, ...]:
-    layout = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-    return *layout, tensor.requires_grad, tensor.is_inference()
-
-
 class Tape:
-    def __init__(self, kinds: list[object], calls: list[_Call], results: list[_Register]) -> None:
-        self._kinds, self._calls, self._results = kinds, calls, results
+    def __init__(self, guards: TensorGuards, function: Callable[..., list[Tensor]]) -> None:
+        self._guards, self._function = guards, function
 
     def replay(self, inputs: list[Tensor]) -> Sequence[Tensor]:
         """Raises NoPlanError before its first call, unless the inputs are like the recording's."""
-        if list(map(_kind_of, inputs)) != self._kinds:
+        if not self._guards.check(*inputs):
             raise NoPlanError("a tensor is not as it was recorded")
-        registers: list[Any] = inputs
-        for function, args, kwargs, ending in self._calls:
-            keywords = kwargs and dict(
-                zip(kwargs, _filled(kwargs.values(), registers), strict=True)
-            )
-            registers += _as_sequence(function(*_filled(args, registers), **keywords))
-            for register in ending:
-                registers[register] = None
-        return [registers[x] for x in self._results]
-
-
-def _filled(values: Any, registers: list[Any]) -> list[Any]:
-    return [
-        registers[x]
-        if type(x) is _Register
-        else x.kind(_filled(x.items, registers))
-        if type(x) is _Nested
-        else x
-        for x in values
-    ]
-
-
-def _as_sequence(result: Any) -> Sequence[Any]:
-    return result if isinstance(result, tuple | list) else (result,)
+        return self._function(*inputs)
 
 
 class TapeRecording(RecordingMode):
+    """Tensors are named `t0`, `t1` and so on. All else is a global of the function, `c0` and on."""
+
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
-        self._kinds: list[object] = list(map(_kind_of, inputs))
-        self._calls: list[_Call] = []
-        self._last_use: dict[int, int] = {}
-        self._registers = WeakIdKeyDictionary({x: place for place, x in enumerate(inputs)})
+        self._values = ValueDependence()
+        self._guards = TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._parameters = [f"t{place}" for place in range(len(inputs))]
+        self._names = WeakIdKeyDictionary(dict(zip(inputs, self._parameters, strict=True)))
         self._count = len(inputs)
+        self._constants: dict[str, Any] = {}
+        self._lines: list[str] = []
+        self._last_use: dict[str, int] = {}
         self._is_inside_step = False
-        self._fault = (
-            "one tensor is two of its inputs" if len(self._registers) < len(inputs) else ""
-        )
+        self._fault = "one tensor is two of its inputs" if len(self._names) < len(inputs) else ""
 
     def __enter__(self) -> "TapeRecording":
         one_step_recorder.record = self._run
@@ -109,49 +70,62 @@ class TapeRecording(RecordingMode):
 
     def plan(self, results: Sequence[Tensor]) -> Tape:
         """Raises NoPlanError if the calls are not all that the forward did."""
-        returned = [self._argument(x) for x in results]
-        if self._fault:
-            raise NoPlanError(self._fault)
-        for register, at in self._last_use.items():
-            if register not in returned:
-                self._calls[at].ending.append(register)
-        return Tape(self._kinds, self._calls, returned)
+        ending = f"return {self._source(list(results))}"
+        if fault := self._fault or self._values.fault:
+            raise NoPlanError(fault)
+        for name, at in self._last_use.items():
+            if at < len(self._lines):
+                self._lines[at] += f"; del {name}"
+        head = f"def replay({', '.join(self._parameters)}):"
+        made: dict[str, Any] = {}
+        exec("\n ".join((head, *self._lines, ending)), self._constants, made)
+        return Tape(self._guards, made["replay"])
 
     def _run(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._is_inside_step:
             return function(*args, **kwargs)
         self._is_inside_step = True
         try:
-            result = function(*args, **kwargs)
+            with self._values:
+                result = function(*args, **kwargs)
         finally:
             self._is_inside_step = False
-        name, results = getattr(function, "__name__", ""), _as_sequence(result)
+        name, is_several = getattr(function, "__name__", ""), isinstance(result, tuple | list)
         if name in _QUERIES and not isinstance(result, Tensor):
             return result
+        results = result if is_several else (result,)
         if name == "as_strided":
             self._fault = "it relies on two tensors that share memory"
         elif not all(x is None or isinstance(x, Tensor) for x in results):
             self._fault = f"{name} gives the host a value"
-        keywords = {name: self._argument(x) for name, x in kwargs.items()}
-        call = _Call(function, [self._argument(x) for x in args], keywords, [])
-        for each in results:
-            if isinstance(each, Tensor):
-                self._registers[each] = self._count
-            self._last_use[self._count] = len(self._calls)
-            self._count += 1
-        self._calls.append(call)
+        given = list(map(self._source, args))
+        # As a dict, since a name may be one that Python reserves, such as `from`.
+        if keywords := ", ".join(f"{x!r}: {self._source(y)}" for x, y in kwargs.items()):
+            given.append(f"**{{{keywords}}}")
+        targets = ", ".join(map(self._new_name, results))
+        call = f"{self._source(function)}({', '.join(given)})"
+        self._lines.append(f"[{targets}] = {call}" if is_several else f"{targets} = {call}")
         return result
 
-    def _argument(self, value: Any) -> Any:
+    def _new_name(self, result: object) -> str:
+        name = f"t{self._count}"
+        self._count += 1
+        self._last_use[name] = len(self._lines)
+        if isinstance(result, Tensor):
+            self._names[result] = name
+        return name
+
+    def _source(self, value: Any) -> str:
+        """An expression for an argument of the next line."""
         if type(value) in (tuple, list):
-            items = [self._argument(x) for x in value]
-            is_constant = not any(type(x) in (_Register, _Nested) for x in items)
-            return value if is_constant else _Nested(type(value), items)
-        if not isinstance(value, Tensor):
-            return value
-        if value not in self._registers:
-            self._fault = "it reads a tensor that is neither an argument nor a weight"
-            return None
-        register = _Register(self._registers[value])
-        self._last_use[register] = len(self._calls)
-        return register
+            items = "".join(f"{self._source(x)}," for x in value)
+            return f"({items})" if type(value) is tuple else f"[{items}]"
+        if isinstance(value, Tensor) and value in self._names:
+            name = self._names[value]
+            self._last_use[name] = len(self._lines)
+        elif not tree_any(torch.is_tensor, value):
+            name = f"c{len(self._constants)}"
+            self._constants[name] = value
+        else:
+            name, self._fault = "", "it reads a tensor that is neither an argument nor a weight"
+        return name
