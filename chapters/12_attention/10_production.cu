@@ -418,26 +418,25 @@ class Consumer {
   __device__ __forceinline__ void run_gemms(bool accumulate)
     requires(Traits::kPeers > 1)
   {
-    const int v_stage = kPv ? kv_pipeline_.wait() : -1;
-    const std::uint32_t q = uniform(q_address());
-    fence_qk_operands();
-    fence_pv_operands();
+    // Starting `Q K^T` behind `P V` would hold the warp up, and V's stage would be released late.
     if constexpr (kPv) {
+      const int v_stage = kv_pipeline_.wait();
+      fence_pv_operands();
       wgmma_fence();
       start_pv(v_stage, accumulate);
       wgmma_commit();
+      wgmma_wait<0>();
+      fence_pv_operands();
+      kv_pipeline_.release(v_stage);
     }
-    const int k_stage = kQk ? kv_pipeline_.wait() : -1;
-    const std::uint32_t flags = kQk && lane_ == 0 ? shared_.flags[k_stage] : 0;
     if constexpr (kQk) {
+      const std::uint32_t q = uniform(q_address());
+      const int k_stage = kv_pipeline_.wait();
+      const std::uint32_t flags = lane_ == 0 ? shared_.flags[k_stage] : 0;
+      fence_qk_operands();
       wgmma_fence();
       start_qk(q, kv_address(k_stage));
       wgmma_commit();
-    }
-    wgmma_wait<kQk ? 1 : 0>();
-    fence_pv_operands();
-    kv_pipeline_.release(v_stage);
-    if constexpr (kQk) {
       const std::uint32_t uniform_flags = uniform(flags);
       wgmma_wait<0>();
       fence_qk_operands();

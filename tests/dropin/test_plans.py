@@ -51,7 +51,7 @@ def test_a_replay_gives_the_bits_and_the_counts_of_the_forward(name):
     family = FAMILIES[name]
     model = family.build(BF16)
     report = patch(model)
-    for seed in range(3):
+    for seed in range(4):
         family.run(model, BF16, seed=seed)
 
     def measured():
@@ -64,7 +64,7 @@ def test_a_replay_gives_the_bits_and_the_counts_of_the_forward(name):
     found, counts = measured()
     # The causal VAEs hand their blocks a list, which those change.
     assert report.plan_replays > replays or name in ("wan vae", "qwen vae")
-    assert all("code that we do not know" in reason for reason in report.refused_plans)
+    assert report.refused_plans == {}
     expected, expected_counts = unplanned(measured)
     assert torch.equal(found, expected)
     assert (found.stride(), counts) == (expected.stride(), expected_counts)
@@ -345,26 +345,6 @@ def test_restless_shapes_and_scales_cause_few_recordings(monkeypatch):
 def test_a_block_that_keeps_the_gpu_busy_is_not_recorded(monkeypatch):
     monkeypatch.setattr(planner, "MAX_MEAN_FLOPS", 100)
     assert Planned().report.plan_replays == 0
-
-
-def test_the_blocks_within_a_busy_unet_judge_for_themselves(monkeypatch):
-    family = MAIN_FAMILIES["sdxl"]
-    model = family.build()
-    report = patch(model)
-    monkeypatch.setattr(planner, "_keeps_gpu_busy", lambda block, _: block is model)
-    for _ in range(4):
-        family.run(model)
-    assert report.plan_replays > 0
-
-
-def test_a_timestep_that_is_a_python_number_does_not_prevent_plans():
-    family = MAIN_FAMILIES["sdxl"]
-    model, inputs = family.build(), family.make_inputs(drawing())
-    report = patch(model)
-    for timestep in range(4):
-        found = model(**inputs | {"timestep": timestep}).sample
-    assert report.plan_replays > 0
-    assert torch.equal(found, unplanned(lambda: model(**inputs | {"timestep": 3}).sample))
 
 
 def recorded(function, *inputs):

@@ -20,11 +20,11 @@ class UnknownArgumentError(Exception):
 class Arguments:
     """Those of two calls have equal keys if they differ only in the values of their tensors."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, allow_lists: bool) -> None:
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
         self.tensors: list[Tensor] = []  # Each once, however often it is passed.
         self._places: dict[int, int] = {}
-        self._allow_lists = allow_lists
+        self.has_list = False
         self.key: Hashable = self._describe(args), self._describe(kwargs)
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -49,7 +49,8 @@ class Arguments:
                 self.tensors.append(value)
             layout = value.shape, value.stride(), value.dtype, value.device
             return Tensor, place, *layout, value.is_conj(), value.is_neg()
-        if kind in _SEQUENCES and (self._allow_lists or kind is not list):
+        if kind in _SEQUENCES:
+            self.has_list |= kind is list
             return kind, *map(self._describe, value)
         if kind is dict:
             return kind, *value, *map(self._describe, value.values())

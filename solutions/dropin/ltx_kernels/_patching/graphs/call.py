@@ -15,7 +15,7 @@ class Call(Arguments):
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         try:
-            super().__init__(args, kwargs, allow_lists=True)
+            super().__init__(args, kwargs)
         except UnknownArgumentError as error:
             raise NotCapturableError(str(error)) from None
         self.key = self.key, _global_settings()

@@ -75,12 +75,16 @@ class _Memory:
             changes[end + 1] -= size
         self._needed = list(itertools.accumulate(changes))
         self._peak = max(self._needed)
+        #: By a program's first step: the last step that needs each of its inputs, and the bytes.
+        self._held: dict[int, list[tuple[int, int]]] = {}
 
     def passes_peak(self, start: int, at: int) -> bool:
         """Whether a program from `start` would hold more at this step than any step needs."""
         if start == 0:  # The first program's inputs are the caller's.
             return False
-        dead = sum(size for first, end, size in self._lives if first < start <= end < at)
+        if start not in self._held:
+            self._held[start] = [(end, n) for first, end, n in self._lives if first < start <= end]
+        dead = sum(size for end, size in self._held[start] if end < at)
         return self._needed[at] + dead > self._peak
 
 

@@ -72,9 +72,11 @@ class Planner:
     def __call__(
         self, forward: Forward, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        # The causal VAEs hand each block their cache of frames, in a list that it changes.
+        if self._is_fused and list in map(type, (*args, *kwargs.values())):
+            return forward(block, *args, **kwargs)
         try:
-            # Some of our forwards change a list. A trace shows whether stock code does.
-            arguments = Arguments(args, kwargs, allow_lists=not self._is_fused)
+            arguments = Arguments(args, kwargs)
         except UnknownArgumentError:
             arguments = None
         if arguments is None or not arguments.tensors:
@@ -92,7 +94,9 @@ class Planner:
             self.forget()
             signature = None
         if signature is None:
-            signature = Signature(key)
+            # In training and under autocast, our forwards leave many a layer to its stock code.
+            is_all_ours = self._is_fused and not (arguments.has_list or context.needs_tape())
+            signature = Signature(key, needs_trace=not is_all_ours)
             recent = list(self._signatures.items())[1 - MAX_SIGNATURES :]
             self._signatures = dict([*recent, (key, signature)])
 
@@ -102,25 +106,27 @@ class Planner:
         if is_due and not nesting.is_covered and context.may_record_now(arguments.tensors):
             signature.retry_at = _RETRY_FACTOR * signature.calls
             signature.is_busy = _keeps_gpu_busy(block, arguments.tensors[0])
-            if not signature.is_busy and (state := self._plannable_state(block)):
+            if not signature.is_busy and (state := self._plannable_state(block, signature)):
                 return self._record(forward, block, arguments, state, signature)
         # Not on a first call: a timestep that is a Python number makes every call a first one.
         covers = signature.calls > 1 and not signature.retry_at
         # Images shrink within a UNet, so the blocks there must judge for themselves.
         is_all_busy = signature.is_busy and arguments.tensors[0].dim() <= 3
-        settles = is_all_busy or (self._has_planned and not signature.retry_at)
+        settles = is_all_busy or (covers and self._has_planned)
         return run_nested(forward, block, arguments, covers=covers, settles=settles)
 
-    def _plannable_state(self, block: nn.Module) -> BlockState | None:
-        # In training and under autocast, our forwards leave many a layer to its stock code.
-        kind = BlockState if self._is_fused and not context.needs_tape() else StockState
+    def _plannable_state(self, block: nn.Module, signature: Signature) -> BlockState | None:
+        kind = StockState if signature.needs_trace else BlockState
         state = self._states.pop(kind, None)
         try:
             if state is None or state.weights(block) is None:
                 state = kind(block, self.forget)
         except NoPlanError as error:
-            count(block, REPLAYS, str(error))
-            return None
+            if signature.needs_trace:
+                count(block, REPLAYS, str(error))
+                return None
+            signature.needs_trace = True  # That may vouch for a module that we do not know.
+            return self._plannable_state(block, signature)
         self._states[kind] = state
         return state
 
@@ -133,20 +139,18 @@ class Planner:
         signature: Signature,
     ) -> Any:
         """Returns the block's result."""
+        found: StockTrace | Replay | Refusal | None
         if isinstance(state, StockState):
             result, found = trace_or_record(forward, block, arguments, state, signature)
         else:
             weights = state.weights(block) or ()
             result, found = record(forward, block, arguments, weights, Namespaces())
-            if isinstance(found, Replay) and any(
-                what == CALLS and reason not in ("", TOO_SMALL) for what, reason in found.counts
-            ):
-                found = Refusal("a layer ran its stock code, which may log a warning")
-        if isinstance(found, StockTrace):
-            # The next call is still due, but another shape must now come once more.
-            signature.trace, signature.retry_at, self._debt = found, 0, self._debt + 1
-        else:
+            if isinstance(found, Replay) and _has_fallen_back(found):
+                signature.needs_trace, found = True, None
+        if isinstance(found, Replay | Refusal):
             self._keep(found, block, state, signature)
+        else:  # The next call is still due, but another shape must now come once more.
+            signature.trace, signature.retry_at, self._debt = found, 0, self._debt + 1
         return result
 
     def _keep(
@@ -158,6 +162,11 @@ class Planner:
             count(block, REPLAYS, outcome.reason)
         else:
             self._has_planned = True
+
+
+def _has_fallen_back(replay: Replay) -> bool:
+    """Whether a module ran its stock code, which may do more than call operators."""
+    return any(what == CALLS and reason not in ("", TOO_SMALL) for what, reason in replay.counts)
 
 
 def _keeps_gpu_busy(block: nn.Module, input: Tensor) -> bool:

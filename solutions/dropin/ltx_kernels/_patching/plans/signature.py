@@ -11,6 +11,8 @@ from .stock_trace import StockTrace
 @dataclasses.dataclass
 class Signature:
     key: Hashable
+    #: Whether a traced call must first show that the Python does nothing but call operators.
+    needs_trace: bool
     calls: int = 0
     #: After a refusal, the call that will try again.
     retry_at: int = 0
@@ -18,5 +20,5 @@ class Signature:
     #: What the last recording gave, and the state that the block had then.
     outcome: Replay | Refusal | None = None
     state: BlockState | None = None
-    #: Of stock code: the trace that waits for a recording.
+    #: The trace that waits for a recording.
     trace: StockTrace | None = None

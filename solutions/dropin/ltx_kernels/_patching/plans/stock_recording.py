@@ -80,7 +80,7 @@ def _is_same(new: Any, old: list[Any]) -> bool:
 
 def _are_unchanged(arguments: Arguments) -> bool:
     try:
-        now = Arguments(arguments.args, arguments.kwargs, allow_lists=True)
+        now = Arguments(arguments.args, arguments.kwargs)
     except UnknownArgumentError:
         return False
     return now.key == arguments.key and _is_same(now.tensors, arguments.tensors)

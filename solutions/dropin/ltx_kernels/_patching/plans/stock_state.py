@@ -11,9 +11,9 @@ from typing import Any
 from torch import nn
 
 from ..._forwards.attention_choice import AttentionChoice
-from ..._forwards.layers.fused.lora import is_known_lora
+from ..._forwards.layers.fused.lora import PEFT_LORA
 from ..._forwards.layers.fused.plain import only_runs_own_forward
-from ..._forwards.usage import USAGE, Usage
+from ..._forwards.usage import Usage
 from ..arguments import CONSTANT_TYPES
 from ..binding import is_bound_by_us
 from . import NoPlanError
@@ -24,7 +24,7 @@ _AROUND = {*HOOKS, *WRAPPERS, "_diffusers_hook", "_hf_hook", "_compiled_call_imp
 #: Only the code that loads and saves adapters reads `peft_config`.
 _IGNORED = UNWATCHED - {"training"} | {"processor", "peft_config"}
 _MAX_DEPTH = 6  # A container may hold itself.
-_HOMES = ("diffusers.", "torch.nn.modules.")
+_HOMES = ("diffusers.", "torch.nn.modules.", PEFT_LORA)
 
 
 class StockState(BlockState):
@@ -39,12 +39,8 @@ class StockState(BlockState):
 
     def _is_known(self, module: nn.Module) -> bool:
         """What the stock code of such a module does shows in the trace."""
-        usage = vars(module).get(USAGE)
-        return super()._is_known(module) or (
-            type(module).__module__.startswith(_HOMES)
-            and only_runs_own_forward(module)
-            and not (usage and usage.guards.unsupported_reason(module))
-        )
+        is_from_library = type(module).__module__.startswith(_HOMES)
+        return super()._is_known(module) or (is_from_library and only_runs_own_forward(module))
 
     def _describe_module(
         self, module: nn.Module, places: dict[int, int], ignored: set[str]
@@ -55,7 +51,7 @@ class StockState(BlockState):
             for kind in MEMBERS
             for name, member in attributes[kind].items()
         ]
-        if is_known_lora(module):  # peft keeps the layer's path there, which no forward reads.
+        if type(module).__module__ == PEFT_LORA:  # peft keeps the layer's path there, which no forward reads.
             ignored = ignored | {"kwargs"}
         processor = attributes.get("processor")
         of_processor = processor and self._describe_object(processor, set())

@@ -1,6 +1,6 @@
 """Follows the Python that stock code runs, to tell whether it may be recorded.
 
-A plan repeats operators and nothing else. So the code must be diffusers' own, and may call only
+A plan repeats operators and nothing else. So the code must be that of diffusers or of peft's layers, and may call only
 what has no other effect: no logger, no random number, no context that changes torch's settings.
 This takes a call of its own, since other code may even fail in a recording, as flex_attention does.
 """
@@ -26,7 +26,7 @@ _HARMLESS_FILES = (
     *("torch.compiler", "torch.jit", "torch.onnx", "torch._VF", "torch.overrides"),
     *("dataclasses", "enum", "importlib", "inspect", "types", "typing"),
     # Python and torch call these by themselves, for a default device or when an object dies.
-    *("torch.utils._device", "weakref"),
+    *("torch.utils._device", "torch._dynamo.utils", "weakref"),
 )
 #: Likewise for functions in C, by their module or by the class whose methods they are.
 _HARMLESS_MODULES = ("builtins", "math", "torch", "torch._C._nn", "torch._C._linalg")
@@ -40,7 +40,7 @@ _READERS = frozenset(("tolist", "numpy", "item"))
 @functools.cache
 def _kind_of(file: str) -> int:
     library = file.partition(".")[0]
-    if library == "diffusers":
+    if library == "diffusers" or file.startswith("peft.tuners."):
         return _STOCK if file in sys.modules else _FOREIGN
     is_listed = any(file == name or file.startswith(f"{name}.") for name in _HARMLESS_FILES)
     if is_listed or file.startswith("namedtuple_"):  # Python makes up a file for each such class.

@@ -20,8 +20,8 @@ from ...dispatch import may_cache_matmuls
 from ...mirroring import unsupported_function_reason
 from .plain import is_plain, only_runs_own_forward, unsupported_operands_reason, weight_and_bias
 
-_MODULE = "peft.tuners.lora.layer"
-MIRRORED = f"{_MODULE}:Linear.forward"
+PEFT_LORA = "peft.tuners.lora.layer"
+MIRRORED = f"{PEFT_LORA}:Linear.forward"
 #: TMA needs rows of whole 16-byte vectors.
 _RANK_MULTIPLE = 8
 _is_mirrored: dict[object, bool] = {}
@@ -37,7 +37,7 @@ class Adapter(NamedTuple):
 
 def is_known_lora(layer: Any) -> bool:
     """Whether `layer` is peft's LoRA Linear, of a release whose forward we mirror."""
-    if type(layer) is not getattr(sys.modules.get(_MODULE), "Linear", None):
+    if type(layer) is not getattr(sys.modules.get(PEFT_LORA), "Linear", None):
         return False
     forward = type(layer).forward
     if forward not in _is_mirrored:
