@@ -26,6 +26,8 @@ HEADLINE = ("ltx", "flux", "qwen", "wan", "sdxl", "vae")
 LAUNCH_BOUND = ("sdxl", "flux512", "sd15")  # Ours and any compiled peer also run as CUDA graphs.
 HOST_BOUND = ("sana", "ddpm", "clip", "t5", "cosmos")  # Their times vary with the host's load.
 TRAINED = ("ltx lora", "flux lora")  # The stock steps fit the card without checkpointing.
+#: The CPU limits these steps, so they show what our Python costs in training.
+TRAINED_SMALL = ("sd15 lora", "sdxl lora", "cosmos lora")
 #: Inference, by the scale of each adapter. Its peer "no adapter" is the patched model without them.
 ADAPTED = {"flux 1 adapter": (1.0,), "flux 2 adapters": (1.0, 0.8), "flux fused adapter": (1.0,)}
 LORA_RANK = 16
@@ -42,7 +44,9 @@ def load_case(name):
     subject = load(name.split()[0], torch.device(DEVICE))
     if name in ADAPTED:
         return with_adapters(subject, name)
-    return with_lora(subject, LORA_RANK, autocast=torch.bfloat16) if name in TRAINED else subject
+    if name in (*TRAINED, *TRAINED_SMALL):
+        return with_lora(subject, LORA_RANK, autocast=torch.bfloat16)
+    return subject
 
 
 def with_adapters(subject, name):
@@ -115,7 +119,7 @@ def choose_peers(subject):
 def measure_model(name, faults):
     subject = load_case(name)
     rounds = 2 if name in (*HEADLINE, *ADAPTED, *VIDEO_VAES) else 1
-    rounds = 3 if name in (*LAUNCH_BOUND, *HOST_BOUND) else rounds
+    rounds = 3 if name in (*LAUNCH_BOUND, *HOST_BOUND, *TRAINED_SMALL) else rounds
     comparison = compare(subject, choose_peers(subject), rounds=rounds)
     print(f"{name}: {subject.description}", display.comparison_text(comparison), sep="\n")
     if os.environ.get("WORKBOOK_PROFILE") == "1":
@@ -148,7 +152,7 @@ def measure_model(name, faults):
 
 def measure(_build):
     faults = []
-    for name in (*BUILT_IN, *ADAPTED, *TRAINED):
+    for name in (*BUILT_IN, *ADAPTED, *TRAINED, *TRAINED_SMALL):
         yield Case(name, functools.partial(measure_model, name, faults))
     # Only now, so that the rows of a faulty case are written too.
     if faults:

@@ -215,8 +215,9 @@ def _round_trip(model):
         lambda model: setattr(model.conv_out.weight, "data", model.conv_out.weight.transpose(2, 3)),
         lambda model: setattr(model, "conv_act", nn.Tanh()),
         lambda model: model.set_attn_processor(_Doubling()),
+        lambda model: setattr(model.config, "center_input_sample", True),
     ],
-    ids=["moved", "assigned", "new data", "new strides", "new module", "processor"],
+    ids=["moved", "assigned", "new data", "new strides", "new module", "processor", "config"],
 )
 def test_a_changed_model_is_captured_again(change):
     counts = _follow(UNET, [change])

@@ -332,14 +332,14 @@ def test_a_copy_has_its_own_plan_and_unpatch_ends_all():
 
 def test_restless_shapes_and_scales_cause_few_recordings(monkeypatch):
     recordings = []
-    monkeypatch.setattr(replay, "Recording", lambda x: recordings.append(0) or Recording(x))
+    monkeypatch.setattr(replay, "Recording", lambda x: recordings.append(len(x)) or Recording(x))
     planned = Planned(with_lora)
     for request in range(12):
         planned.block.attn1.to_q.set_scale("default", 1 + request)
         planned.hidden = drawing()(2, 3 + request % 2, 32)
         for _ in range(4):
             planned.run()
-    assert len(recordings) <= 4
+    assert max(map(recordings.count, recordings)) <= 3  # Of the block, or of a module in it.
 
 
 def test_a_block_that_keeps_the_gpu_busy_is_not_recorded(monkeypatch):

@@ -9,6 +9,7 @@ from families import MAIN_FAMILIES
 from families.family import drawing, randomised
 from ltx_kernels import patch
 from ltx_kernels._patching.plans import planner
+from target import DEVICE
 from test_plans import Doubling, unplanned
 from test_stock_plans import CALLS_TO_REPLAY
 
@@ -66,9 +67,14 @@ def add_lora(unet):
     unet.eval()
 
 
+def centre_input(unet):
+    unet.config.center_input_sample = True
+
+
 #: What is added, and a later change to it.
 ADDITIONS = {
     "nothing": (lambda _: None, lambda x: setattr(x.time_proj, "flip_sin_to_cos", False)),
+    "nothing, and a new configuration": (lambda _: None, centre_input),
     "an IP-Adapter": (add_ip_adapter, scale_ip_adapter),
     "a LoRA on convolutions": (add_lora, lambda x: x.set_adapters("default", 4.0)),
     "sliced attention": (
@@ -94,8 +100,53 @@ def test_it_is_one_plan_until_it_changes(what, patch_first):
 
 def test_a_scale_that_comes_with_the_call():
     unet = UNet(add_lora)
-    for scale in (0.5, 0.5, 0.5, 0.5, 1.0, 0.25, 0.5):
+    for _ in range(CALLS_TO_REPLAY):
+        unet.check(cross_attention_kwargs={"scale": 0.5})
+    assert (unet.report.plan_replays, unet.report.refused_plans) == (1, {})
+    for scale in (1.0, 0.25, 0.5):
         unet.check(cross_attention_kwargs={"scale": scale})
+
+
+def test_a_unet_of_another_configuration_does_not_share_the_plan():
+    for unet in (UNet(), UNet(centre_input)):
+        for _ in range(CALLS_TO_REPLAY):
+            unet.check()
+        assert unet.report.plan_replays == 1
+
+
+def test_the_residuals_of_a_controlnet_in_a_list():
+    unet, one = UNet(), torch.ones(1, device=DEVICE)
+    residuals = {
+        "down_block_additional_residuals": [one] * 16,
+        "mid_block_additional_residual": one,
+    }
+    for _ in range(CALLS_TO_REPLAY):
+        unet.check(**residuals)
+    assert (unet.report.plan_replays, unet.report.refused_plans) == (1, {})
+
+
+LEARNT = {
+    "a LoRA's": (add_lora, lambda x, scale: x.set_adapters("default", [scale])),
+    "an IP-Adapter's": (
+        add_ip_adapter,
+        lambda x, scale: setattr(cross_attentions(x)[0].processor, "scale", [scale]),
+    ),
+}
+
+
+@pytest.mark.parametrize("what", LEARNT)
+def test_a_scale_that_is_learnt_from_now_on_gets_its_gradient(what):
+    add, set_scale = LEARNT[what]
+    unet, gradients = UNet(add), []
+    with torch.enable_grad():
+        for _ in range(CALLS_TO_REPLAY):
+            unet.run()
+        assert unet.report.plan_replays == 1
+        for model in (unet.model, unet.stock):
+            scale = torch.tensor(1.0, device=DEVICE, requires_grad=True)
+            set_scale(model, scale)
+            gradients += torch.autograd.grad(unet.run(model=model).square().sum(), scale)
+    torch.testing.assert_close(*gradients, atol=1e-2, rtol=1e-2)
 
 
 def test_around_a_processor_of_the_users_the_other_blocks_get_plans():

@@ -1,8 +1,9 @@
 """Replaces and restores the forwards of a model or a pipeline, each at the best tier that fits."""
 
+import inspect
 import os
 import re
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import nn
@@ -137,7 +138,7 @@ def _replace(module: nn.Module, replacement: Replacement | None) -> tuple[str | 
     reason = "" if replacement is None else unsupported_module_reason(replacement, module)
     if replacement is not None and not reason:
         forward = replacement.forward
-        if module._modules:
+        if module._modules and not _changes_a_cache(type(module)):
             forward = planned(forward, is_fused=True)
         guards = make_guards(replacement, type(module))
         fallback = None if recognised is None else recognised.forward
@@ -155,6 +156,12 @@ def _replace(module: nn.Module, replacement: Replacement | None) -> tuple[str | 
     if not reason and _LOOKALIKE.search(name := type(module).__name__):
         reason = f"{name} is not a class that we replace"
     return None, reason
+
+
+@cache
+def _changes_a_cache(kind: type[nn.Module]) -> bool:
+    """The blocks of the causal VAEs do on every call, which no plan would repeat."""
+    return "feat_cache" in inspect.signature(kind.forward).parameters
 
 
 def _install(

@@ -24,7 +24,9 @@ _SETTLING_SECONDS = 0.1
 # At that limit the clock then swings, with a period of about a second. A shorter window would
 # favour a variant by several percent, depending on its place in the order.
 _TIMED_SECONDS = 1.0
-_WARM_UP_PASSES, _WARM_UP_SECONDS = 8, 2.0
+_WARM_UP_PASSES, _WARM_UP_SECONDS = 10, 2.0
+#: A traced pass and a recorded one lie between the first and the first that a plan serves.
+_PASSES_BEFORE_PLANS = 2
 #: A patched model may be this many times as far from the fp32 model as the stock one is.
 ALLOWED_ERROR_RATIO = 1.1
 #: Beyond this stock error, the model amplifies roundings so much that a fault could hide in them.
@@ -172,6 +174,8 @@ def _prepare(
     run = make_run(clone)
     run().cpu()  # Compiles, tunes, and fills caches.
     ready_seconds = time.perf_counter() - start
+    for _ in range(_PASSES_BEFORE_PLANS if device.type == "cuda" else 0):
+        run()
     kept = memory.held_bytes(device) - before
     torch.manual_seed(0)
     output, passing = memory.passing_bytes(run, device)

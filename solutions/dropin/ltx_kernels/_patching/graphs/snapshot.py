@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 from ..._forwards.usage import USAGE
 from ..binding import REPLAYER
+from ..plans.containers import attributes_of
 
 #: Counts and caches that change as the model runs. A diffusers hook also shows as a new forward.
 _BOOKKEEPING = frozenset((USAGE, REPLAYER, "_diffusers_hook"))
@@ -105,6 +106,8 @@ class Snapshot:
             if isinstance(value, dict):
                 (self._dicts if value else self._empty).append(value)
                 children = [item for name, item in value.items() if name not in _BOOKKEEPING]
+                if attributes := attributes_of(value):
+                    children.append(attributes)
             elif isinstance(value, list | set | tuple | deque):
                 (self._collections if value else self._empty).append(value)
                 children = value

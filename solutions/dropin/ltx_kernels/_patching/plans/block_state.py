@@ -22,6 +22,7 @@ from ..._forwards.layers.fused.plain import is_ours, is_plain
 from ..._forwards.usage import USAGE
 from ..binding import is_bound_by_us
 from . import NoPlanError
+from .containers import Containers
 from .namespaces import CALLING, Namespaces
 
 #: torch's modules that we may leave unpatched, and that keep no state.
@@ -53,9 +54,7 @@ class BlockState:
             raise NoPlanError(reason)
         self._deaths = [weakref.ref(module, lambda _: on_death()) for module in modules]
         self._class = type(block)
-        self._empty: list[Any] = []
-        self._live: list[Any] = []
-        self._copies: list[Any] = []
+        self._containers = Containers()
         self._members: list[dict[str, Any]] = []
         processors = [vars(x)["processor"] for x in modules if "processor" in vars(x)]
         for holder in (*modules, *processors):
@@ -81,39 +80,26 @@ class BlockState:
     def weights(self, block: nn.Module) -> Iterable[Tensor] | None:
         """The block's parameters and buffers, or None if anything else about it has changed."""
         members = self._read_members()
-        try:
-            is_same = (
-                not any(self._empty)
-                and self._live == self._copies
-                and self._code.are_unchanged()
-                and type(block) is self._class
-                and list(map(type, members)) == self._types
-                and list(map(id, compress(members, self._is_module))) == self._module_ids
-                and list(chain.from_iterable(self._members)) == self._names
-                and list(map(type, self._processors)) == self._processor_classes
-            )
-        except (RuntimeError, ValueError):  # An attribute is now an array, with no truth value.
-            return None
+        is_same = (
+            self._containers.are_unchanged()
+            and self._code.are_unchanged()
+            and type(block) is self._class
+            and list(map(type, members)) == self._types
+            and list(map(id, compress(members, self._is_module))) == self._module_ids
+            and list(chain.from_iterable(self._members)) == self._names
+            and list(map(type, self._processors)) == self._processor_classes
+        )
         return compress(members, self._is_weight) if is_same else None
 
     def _read_members(self) -> list[Any]:
         return list(chain.from_iterable(map(dict.values, self._members)))
 
-    def _watch(self, container: Any) -> None:
-        if not container:
-            self._empty.append(container)
-        else:
-            self._live.append(container)
-            self._copies.append(
-                dict(container) if isinstance(container, dict) else container.copy()
-            )
-
     def _watch_attributes(self, holder: object, allowed: tuple[str, ...]) -> None:
-        self._watch(vars(holder))
+        self._containers.watch(vars(holder))
         for name, value in vars(holder).items():
             if name in MEMBERS:
                 # A copy would keep a module or a weight alive after it has been replaced.
-                (self._members if value else self._empty).append(value)
+                (self._members.append if value else self._containers.watch)(value)
                 if type(value) is not dict:
                     raise NoPlanError("a module's weights are managed by other code")
             elif isinstance(value, Tensor | nn.Module) or (
@@ -121,7 +107,7 @@ class BlockState:
             ):
                 raise NoPlanError(f"a module has its own {name}")
             elif isinstance(value, dict | list | set) and name not in UNWATCHED:
-                self._watch(value)
+                self._containers.watch(value)
 
     def _is_known(self, module: nn.Module) -> bool:
         """Whether a call of this module within the block does nothing but call operators."""

@@ -72,9 +72,6 @@ class Planner:
     def __call__(
         self, forward: Forward, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        # The causal VAEs hand each block their cache of frames, in a list that it changes.
-        if self._is_fused and list in map(type, (*args, *kwargs.values())):
-            return forward(block, *args, **kwargs)
         try:
             arguments = Arguments(args, kwargs)
         except UnknownArgumentError:

@@ -18,6 +18,7 @@ from ..arguments import CONSTANT_TYPES
 from ..binding import is_bound_by_us
 from . import NoPlanError
 from .block_state import HOOKS, MEMBERS, UNWATCHED, WRAPPERS, BlockState
+from .containers import attributes_of
 
 #: These act around a block's forward, which does not read them.
 _AROUND = {*HOOKS, *WRAPPERS, "_diffusers_hook", "_hf_hook", "_compiled_call_impl"}
@@ -51,7 +52,9 @@ class StockState(BlockState):
             for kind in MEMBERS
             for name, member in attributes[kind].items()
         ]
-        if type(module).__module__ == PEFT_LORA:  # peft keeps the layer's path there, which no forward reads.
+        if (
+            type(module).__module__ == PEFT_LORA
+        ):  # peft keeps the layer's path there, which no forward reads.
             ignored = ignored | {"kwargs"}
         processor = attributes.get("processor")
         of_processor = processor and self._describe_object(processor, set())
@@ -65,10 +68,11 @@ class StockState(BlockState):
         """Also watches the containers within an attribute. BlockState has the outermost."""
         if isinstance(value, CONSTANT_TYPES):
             return type(value), repr(value)
-        if isinstance(value, dict | list | set | tuple) and depth < _MAX_DEPTH:
+        is_dict = isinstance(value, dict)
+        if (is_dict or isinstance(value, list | set | tuple)) and depth < _MAX_DEPTH:
             if depth and not isinstance(value, tuple):
-                self._watch(value)
-            items = value.items() if isinstance(value, dict) else value
+                self._containers.watch(value)
+            items = [*value.items(), *attributes_of(value).items()] if is_dict else value
             return type(value), *[self._describe(x, depth + 1) for x in items]
         if isinstance(value, Usage):
             return value.forward

@@ -24,7 +24,7 @@ _HARMLESS_FILES = (
     *(OURS, "torch.nn.modules", "torch.nn.functional", "torch._tensor", "torch.functional"),
     # These answer questions.
     *("torch.compiler", "torch.jit", "torch.onnx", "torch._VF", "torch.overrides"),
-    *("dataclasses", "enum", "importlib", "inspect", "types", "typing"),
+    *("abc", "dataclasses", "enum", "importlib", "inspect", "types", "typing"),
     # Python and torch call these by themselves, for a default device or when an object dies.
     *("torch.utils._device", "torch._dynamo.utils", "weakref"),
 )
