@@ -108,7 +108,7 @@ def _gradients(wrapper, rank):
             for part in (*model.transformer_blocks, *model.single_transformer_blocks, model):
                 fully_shard(part, mesh=mesh)
         with torch.enable_grad():
-            for step in range(3):  # The last is replayed from tapes.
+            for step in range(4):  # The last is replayed from tapes.
                 family.run(trained, seed=rank + step).square().sum().backward()
         found = [x.grad for x in model.parameters() if x.grad is not None]
         results[is_patched] = torch.cat(

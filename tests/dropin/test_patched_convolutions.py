@@ -237,7 +237,7 @@ def test_plans_and_torch_compile_give_the_result_of_the_first_call(name):
     decoder, shape = model.decoder, (1, 4, 2, 3) if name == "vae" else (1, 4, 2, 2, 3)
     report, latents = patch(decoder), drawing(torch.float16)(*shape)
     first = decoder(latents)
-    assert all(torch.equal(decoder(latents), first) for _ in range(2))
+    assert all(torch.equal(decoder(latents), first) for _ in range(3))
     assert report.plan_replays > 0 or name != "vae"
     compiled = torch.compile(decoder, fullgraph=True, backend="aot_eager")
     assert relative_error(compiled(latents), first) < 5e-3

@@ -1,4 +1,4 @@
-"""Tapes of stock code: in training and under autocast too, a replay skips the checks of each layer."""
+"""Tapes of stock code: in training and under autocast too, a replay skips each layer's checks."""
 
 import contextlib
 import copy

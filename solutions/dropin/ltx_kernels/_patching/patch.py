@@ -138,7 +138,7 @@ def _replace(module: nn.Module, replacement: Replacement | None) -> tuple[str | 
     reason = "" if replacement is None else unsupported_module_reason(replacement, module)
     if replacement is not None and not reason:
         forward = replacement.forward
-        if module._modules and not _changes_a_cache(type(module)):
+        if module._modules and not _changes_a_cache(type(module).forward):
             forward = planned(forward, is_fused=True)
         guards = make_guards(replacement, type(module))
         fallback = None if recognised is None else recognised.forward
@@ -159,9 +159,9 @@ def _replace(module: nn.Module, replacement: Replacement | None) -> tuple[str | 
 
 
 @cache
-def _changes_a_cache(kind: type[nn.Module]) -> bool:
+def _changes_a_cache(stock: Forward) -> bool:
     """The blocks of the causal VAEs do on every call, which no plan would repeat."""
-    return "feat_cache" in inspect.signature(kind.forward).parameters
+    return "feat_cache" in inspect.signature(stock).parameters
 
 
 def _install(

@@ -1,8 +1,9 @@
 """Follows the Python that stock code runs, to tell whether it may be recorded.
 
-A plan repeats operators and nothing else. So the code must be that of diffusers or of peft's layers, and may call only
-what has no other effect: no logger, no random number, no context that changes torch's settings.
-This takes a call of its own, since other code may even fail in a recording, as flex_attention does.
+A plan repeats operators and nothing else. So the code must be that of diffusers or of peft's
+layers, and may call only what has no other effect: no logger, no random number, no context that
+changes torch's settings. This takes a call of its own, since other code may even fail in a
+recording, as flex_attention does.
 """
 
 import functools

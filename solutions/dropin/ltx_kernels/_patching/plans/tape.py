@@ -121,7 +121,7 @@ class TapeRecording(RecordingMode):
             items = "".join(f"{self._source(x)}," for x in value)
             return f"({items})" if type(value) is tuple else f"[{items}]"
         if isinstance(value, Tensor) and value in self._names:
-            name = self._names[value]
+            name: str = self._names[value]
             self._last_use[name] = len(self._lines)
         elif not tree_any(torch.is_tensor, value):
             name = f"c{len(self._constants)}"
