@@ -183,6 +183,8 @@ class OutputAccumulator {
   __device__ void rescale(const float (&factors)[2]) {
     const bool matters =
         !Traits::kSkipsRescaling || __any_sync(~0U, factors[0] != 1.0F || factors[1] != 1.0F);
+    // While peers rescale, the tensor cores stand idle. So for them a branch saves time.
+    if (Traits::kPeers > 1 && !matters) return;
 #pragma unroll
     for (int i = 0; i < kRestN / 2; ++i) multiply(matters, rest_[i], factors[i / 2 % 2]);
 #pragma unroll
@@ -203,7 +205,7 @@ class OutputAccumulator {
   /// A predicate saves energy. A branch would keep the multiplications from mixing with the
   /// exponentials.
   __device__ static void multiply(bool matters, float& value, float factor) {
-    if constexpr (Traits::kSkipsRescaling) {
+    if constexpr (Traits::kSkipsRescaling && Traits::kPeers == 1) {
       multiply_if(matters, value, factor);
     } else {
       value *= factor;

@@ -126,11 +126,12 @@ def measure_model(name, faults):
         print_profile(subject)
 
     verdict, reason = comparison.judge()
-    if verdict != "pass":
+    has_run_as_stock = name in TRAINED_SMALL and not comparison.report.kernel_calls
+    if verdict != "pass" and not has_run_as_stock:
         faults.append(f"{name}: {verdict}: {reason}")
     faults += [f"{name}: {peer} failed" for peer in comparison.failed_peers]
     errors = {impl: x.relative_error for impl, x in comparison.measurements.items()}
-    for impl in ("graphs", "ours+compile"):
+    for impl in ("ours", "graphs", "ours+compile"):
         if not errors.get(impl, 0) <= ALLOWED_ERROR_RATIO * errors["eager"]:
             faults.append(f"{name}: the error of {impl} is {errors[impl]:.3g}")
 

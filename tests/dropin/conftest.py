@@ -59,7 +59,8 @@ def pytest_runtest_setup(item):
 def _inference(monkeypatch):
     monkeypatch.delenv("LTX_KERNELS_DISABLE", raising=False)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # fp32 models are references.
-    monkeypatch.setattr("ltx_kernels._forwards.thresholds.MIN_LONE_ELEMENTS", 0)  # Models are tiny.
+    for name in ("MIN_LONE_ELEMENTS", "MIN_UNPLANNED_ELEMENTS"):  # The models are tiny.
+        monkeypatch.setattr(f"ltx_kernels._forwards.thresholds.{name}", 0)
     # A model of an earlier test, with other thresholds, may not have been collected yet.
     plans = "ltx_kernels._patching.plans.stock_recording.SHARED"
     monkeypatch.setattr(plans, weakref.WeakValueDictionary())
@@ -77,3 +78,12 @@ def kernels_at_any_size(monkeypatch):
         # A head of a few channels would cost the simulator as much as one of 64.
         if name.startswith("MIN_") and name != "MIN_HEAD_SIZE":
             monkeypatch.setattr(thresholds, name, 0)
+
+
+@pytest.fixture
+def repeatable_gradients(monkeypatch):
+    from ltx_kernels.verify.gradient_layout import one_gradient_layout
+
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    with one_gradient_layout(target.DEVICE):
+        yield

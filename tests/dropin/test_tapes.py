@@ -14,21 +14,16 @@ from families.family import drawing, randomised
 from ltx_kernels import patch
 from ltx_kernels._patching.plans import NoPlanError
 from ltx_kernels._patching.plans.tape import TapeRecording
-from ltx_kernels.verify.gradient_layout import one_gradient_layout
 from target import DEVICE
 from test_plans import BF16, peak_bytes, unplanned
 from test_stock_plans import CALLS_TO_REPLAY, UNREPEATABLE, Blocks, block_of_release, with_lora
 from test_training import gradients
 from test_training import with_lora as trainable
 
-pytestmark = pytest.mark.filterwarnings("ignore:Mismatch dtype between input and weight")
-
-
-@pytest.fixture(autouse=True)
-def _same_bits(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
-    with one_gradient_layout(DEVICE):
-        yield
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Mismatch dtype between input and weight"),
+    pytest.mark.usefixtures("repeatable_gradients"),
+]
 
 
 @contextlib.contextmanager

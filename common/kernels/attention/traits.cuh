@@ -63,7 +63,7 @@ struct KernelTraits {
   /// The rows of a head of 72 straddle cache lines, so one block's TMA cannot load them in time.
   static constexpr int kClusterBlocks = kForVideo || kSize == 80 ? 2 : 1;
   /// Whether a warp skips rescaling by 1, which is nearly all rescaling when the keys are many.
-  static constexpr bool kSkipsRescaling = kForVideo;
+  static constexpr bool kSkipsRescaling = kForVideo || kPeers > 1;
   /// Registers of a consumer's thread.
   static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : kForVideo ? 240 : 232;
   /// Registers of a producer's thread: what the consumers leave.

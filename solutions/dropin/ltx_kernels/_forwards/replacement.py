@@ -38,6 +38,8 @@ class Replacement:
     #: For an attention module, the processor classes whose work ours does, named likewise. The
     #: stock processor stays in place, where diffusers looks it up and keeps the attention backend.
     processors: tuple[str, ...] = ()
+    #: Whether the stock block launches so few kernels that only a plan makes ours quicker to issue.
+    is_lean: bool = False
 
     @property
     def label(self) -> str:

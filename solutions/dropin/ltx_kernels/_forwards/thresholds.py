@@ -34,6 +34,10 @@ MIN_PATCH_FILL = 0.65
 #: GroupNorm finds fewer elements in L2, so it gains nothing from a convolution's statistics.
 MIN_STATISTICS_ELEMENTS = 2**22
 
+#: What fusing saves a block grows with its input. With fewer elements, that is less than our Python
+#: costs in training, or where there is no plan. The simulator takes no time.
+MIN_UNPLANNED_ELEMENTS = 3 * 2**21 if DEVICE_TYPE == "cuda" else 0
+
 # A lone layer is one that stock code calls. It has no plan, so our checks cost it some 30 us of
 # Python on each call. These sizes give the GPU about that much work to hide them behind.
 MIN_LONE_ATTENTION_FLOPS = 2**34

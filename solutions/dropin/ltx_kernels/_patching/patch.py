@@ -21,8 +21,9 @@ from .components import DENOISERS, Census, denoisers_of, named_modules
 from .graphs import installing
 from .guards import guard_on_forward, make_guards, unsupported_module_reason
 from .plans.planner import planned
-from .plans.stock_blocks import is_stock_block, planned_stock_forward
+from .plans.stock_blocks import planned_stock_forward
 from .report import PatchReport
+from .stepping_aside import stepping_aside
 
 REPLACEMENTS = (*layers.REPLACEMENTS, *models.REPLACEMENTS)
 # Classes that a user would expect to be patched, so that the report must account for them.
@@ -137,7 +138,9 @@ def _replace(module: nn.Module, replacement: Replacement | None) -> tuple[str | 
     recognised = next((each for each in layers.RECOGNISED if each.recognises(module)), None)
     reason = "" if replacement is None else unsupported_module_reason(replacement, module)
     if replacement is not None and not reason:
-        forward = replacement.forward
+        forward = (
+            stepping_aside(replacement.forward) if replacement.is_lean else replacement.forward
+        )
         if module._modules and not _changes_a_cache(type(module).forward):
             forward = planned(forward, is_fused=True)
         guards = make_guards(replacement, type(module))
@@ -148,9 +151,8 @@ def _replace(module: nn.Module, replacement: Replacement | None) -> tuple[str | 
         guards = guard_on_forward(type(module))
         is_installed = _install(module, recognised.forward, guards, recognised.is_pure, None)
         return recognised.label, reason if is_installed or not recognised.label else _CUSTOMISED
-    if is_stock_block(module):
-        forward = planned_stock_forward(type(module).forward)
-        _install(module, forward, guard_on_forward(type(module)), False, None)
+    if stock := planned_stock_forward(module):
+        _install(module, stock, guard_on_forward(type(module)), False, None)
     else:
         _restore(module)  # An earlier `patch` may have found it unchanged.
     if not reason and _LOOKALIKE.search(name := type(module).__name__):

@@ -177,14 +177,25 @@ def run_vae_layer(layer: Any, given: Features, next_norm: Any) -> Features:
 
 
 REPLACEMENTS = (
-    Replacement("diffusers.models.resnet", "ResnetBlock2D", _resnet, _unsupported_resnet_reason),
     Replacement(
-        "diffusers.models.upsampling", "Upsample2D", _upsampler, _unsupported_upsampler_reason
+        "diffusers.models.resnet",
+        "ResnetBlock2D",
+        _resnet,
+        _unsupported_resnet_reason,
+        is_lean=True,
+    ),
+    Replacement(
+        "diffusers.models.upsampling",
+        "Upsample2D",
+        _upsampler,
+        _unsupported_upsampler_reason,
+        is_lean=True,
     ),
     Replacement(
         "diffusers.models.downsampling",
         "Downsample2D",
         _downsampler,
         _unsupported_downsampler_reason,
+        is_lean=True,
     ),
 )

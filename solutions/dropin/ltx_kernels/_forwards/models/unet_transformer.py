@@ -221,7 +221,11 @@ def _can_run_between_adds(block: Any, hidden: Tensor) -> bool:
 
 REPLACEMENTS = (
     Replacement(
-        "diffusers.models.attention", "BasicTransformerBlock", _block, _unsupported_block_reason
+        "diffusers.models.attention",
+        "BasicTransformerBlock",
+        _block,
+        _unsupported_block_reason,
+        is_lean=True,
     ),
     Replacement(
         _TRANSFORMER,
@@ -232,5 +236,6 @@ REPLACEMENTS = (
             "Transformer2DModel._operate_on_continuous_inputs",
             "Transformer2DModel._get_output_for_continuous_inputs",
         ),
+        is_lean=True,
     ),
 )

@@ -44,6 +44,7 @@ def planned(ours: Forward, *, is_fused: bool) -> Forward:
         if (
             usage is None
             or nesting.is_settled
+            or (usage.planner and usage.planner.passes())
             or "_is_replica" in block.__dict__
             or not context.is_usual()
         ):
@@ -65,9 +66,16 @@ class Planner:
         # so that ever new shapes or LoRA scales cannot make a model slower than without plans.
         self._debt = 0
         self._has_planned = False
+        #: Calls that need no key, since something in the block has ruled out every plan.
+        self._pause = 0
 
     def forget(self) -> None:
         self._states, self._signatures = {}, {}
+
+    def passes(self) -> bool:
+        """Whether this call falls in a pause."""
+        self._pause -= 1
+        return self._pause >= 0
 
     def __call__(
         self, forward: Forward, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -121,6 +129,8 @@ class Planner:
         except NoPlanError as error:
             if signature.needs_trace:
                 count(block, REPLAYS, str(error))
+                self._pause = signature.retry_at - signature.calls
+                signature.calls = signature.retry_at
                 return None
             signature.needs_trace = True  # That may vouch for a module that we do not know.
             return self._plannable_state(block, signature)

@@ -12,19 +12,25 @@ from torch import nn
 from ..._forwards.dispatch import stock_forward
 from ..._forwards.layers.any_attention import is_attention
 from ..._forwards.replacement import Forward, with_own_code
+from ..stepping_aside import stepping_aside
 from .planner import planned
 
 
-def is_stock_block(module: nn.Module) -> bool:
-    is_from_diffusers = type(module).__module__.startswith("diffusers.")
+def planned_stock_forward(module: nn.Module) -> Forward | None:
+    """None unless `module` is such a block, or a UNet."""
+    if not type(module).__module__.startswith("diffusers."):
+        return None
     # A UNet's blocks have so little Python that only a plan for all of them saves any.
     is_unet = "down_blocks" in module._modules and "time_embedding" in module._modules
-    return is_from_diffusers and (is_unet or any(map(is_attention, module.children())))
+    if not (is_unet or any(map(is_attention, module.children()))):
+        return None
+    forward = _calling(type(module).forward)
+    return planned(forward if is_unet else stepping_aside(forward), is_fused=False)
 
 
 @functools.cache
-def planned_stock_forward(stock: Forward) -> Forward:
+def _calling(stock: Forward) -> Forward:
     def forward(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return stock_forward(block)(block, *args, **kwargs)
 
-    return planned(with_own_code(forward, stock), is_fused=False)
+    return with_own_code(forward, stock)

@@ -21,7 +21,7 @@ OBSERVED = "a hook or other code inside it must see the stock memory format"
 
 def is_observed(module: nn.Module) -> bool:
     """Whether calling `module` runs such code, in itself or in a module within it."""
-    return _runs_other_code(module) or has_observers_within(module)
+    return runs_other_code(module) or has_observers_within(module)
 
 
 def has_observers_within(module: nn.Module) -> bool:
@@ -30,7 +30,7 @@ def has_observers_within(module: nn.Module) -> bool:
         return True
     for child in module._modules.values():
         if child is not None and (
-            _runs_other_code(child)
+            runs_other_code(child)
             # These hold most of a UNet's modules, and work on tokens as the stock ones do.
             or (type(child).__name__ != "BasicTransformerBlock" and has_observers_within(child))
         ):
@@ -45,7 +45,8 @@ def _is_from_library(kind: type) -> bool:
     return code.__module__.startswith(_LIBRARIES) and not hasattr(code, "__wrapped__")
 
 
-def _runs_other_code(module: Any) -> bool:
+def runs_other_code(module: Any) -> bool:
+    """Like `is_observed`, but leaves out the modules within it."""
     if module._forward_hooks or module._forward_pre_hooks:
         return True
     attributes = module.__dict__

@@ -40,7 +40,7 @@ class SdpaMode(OwnMode):
         self.owner = owner
         self.choice = choice
         self._takes_any_size = takes_any_size
-        self._entered_with = _autograd_state()
+        self._entered_with = autograd_state()
         self._may_train = torch.is_grad_enabled() or is_training()
         #: The unsupported reason and the FLOPs of each call so far.
         self.outcomes: list[tuple[str, int]] = []
@@ -89,7 +89,7 @@ class SdpaMode(OwnMode):
         is_trained = may_train and is_training(*tensors, attn_mask)
         if is_static(flops) and flops < self._min_flops(query.shape[-1]):
             reason = thresholds.TOO_SMALL
-        elif is_trained and _autograd_state() != self._entered_with:
+        elif is_trained and autograd_state() != self._entered_with:
             reason = "its backward pass may compute it again, outside our forward"
         elif dropout_p or any(x.dim() != 4 for x in tensors):
             reason = "it has dropout, or does not have four dimensions"
@@ -126,7 +126,7 @@ def _laid_out_as_torchs(output: Tensor, query: Tensor, key: Tensor, value: Tenso
     return torch.empty_like(query).copy_(output)
 
 
-def _autograd_state() -> object:
+def autograd_state() -> object:
     """It changes within a checkpoint of either form."""
     if is_dynamo_compiling():
         return None

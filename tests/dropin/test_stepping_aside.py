@@ -1,0 +1,127 @@
+"""A small block runs wholly as stock in training, and around other code. The report counts it."""
+
+import copy
+
+import pytest
+import torch
+from diffusers.models.attention import BasicTransformerBlock
+from diffusers.models.attention_processor import AttnProcessor2_0
+from torch.utils.checkpoint import checkpoint
+
+from families import MAIN_FAMILIES
+from families.family import drawing, randomised
+from ltx_kernels import patch
+from ltx_kernels._forwards import thresholds
+from ltx_kernels._patching.stepping_aside import OBSERVED, TRAINED
+from test_plans import BF16, Doubling, with_lora
+from test_stock_plans import CALLS_TO_REPLAY, Blocks
+from test_training import gradients
+from test_training import with_lora as trainable
+
+SDXL = MAIN_FAMILIES["sdxl"]
+LARGE = 2**20
+pytestmark = pytest.mark.usefixtures("repeatable_gradients")
+
+
+@pytest.fixture(autouse=True)
+def _as_on_a_card(_inference, monkeypatch):
+    monkeypatch.setattr(thresholds, "MIN_UNPLANNED_ELEMENTS", LARGE)
+    monkeypatch.setattr(thresholds, "MIN_LONE_ELEMENTS", LARGE)
+
+
+def block_pair(prepare):
+    stock = randomised(BasicTransformerBlock(32, 2, 16)).to(BF16)
+    prepare(stock)
+    block = copy.deepcopy(stock)
+    return stock, block, patch(block)
+
+
+def observe(block):
+    block.attn1.set_processor(Doubling())
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_a_small_unet_trains_with_the_stock_bits(has_lora, checkpoints):
+    def build():
+        model = trainable(SDXL, BF16) if has_lora else SDXL.build(BF16).train()
+        if checkpoints:
+            model.enable_gradient_checkpointing()
+        return model
+
+    stock, model = build(), build()
+    report = patch(model)
+    with torch.enable_grad():
+        expected = gradients(SDXL, stock, BF16, autocast=True)
+        for _ in range(2 * CALLS_TO_REPLAY):
+            model.zero_grad()
+            found = gradients(SDXL, model, BF16, autocast=True)
+            torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert min(report.fallbacks[TRAINED], report.plan_replays) > 0
+
+
+def test_the_report_has_the_flops_that_the_layers_would_count(monkeypatch):
+    def counted():
+        model = SDXL.build()
+        report = patch(model)
+        with torch.enable_grad():
+            for _ in range(CALLS_TO_REPLAY + 1):
+                SDXL.run(model)
+        flops = {kind: sum(found.values()) for kind, found in report.stock_flops.items()}
+        return flops, sum(report.stock_attention.values()), TRAINED in report.fallbacks
+
+    flops, attentions, has_stepped_aside = counted()
+    monkeypatch.setattr(thresholds, "MIN_UNPLANNED_ELEMENTS", 0)
+    assert has_stepped_aside
+    assert counted() == (flops, attentions, False)
+
+
+@pytest.mark.parametrize(
+    "prepare", [observe, lambda x: x.ff.net[2].register_forward_hook(lambda _, __, y: 2 * y)]
+)
+def test_around_other_code_only_a_large_block_runs_our_kernels(prepare, monkeypatch):
+    stock, block, report = block_pair(prepare)
+    tokens = drawing(BF16)(2, 12, 32)
+    assert all(torch.equal(block(tokens), stock(tokens)) for _ in range(CALLS_TO_REPLAY))
+    assert (report.kernel_calls, report.fallbacks) == (0, {OBSERVED: CALLS_TO_REPLAY})
+    monkeypatch.setattr(thresholds, "MIN_UNPLANNED_ELEMENTS", tokens.numel())
+    block(tokens)
+    assert report.kernel_calls > 0
+
+
+def test_a_block_that_we_do_not_fuse_steps_aside_too():
+    model = Blocks(1, lambda x: x[0].attn1.register_forward_hook(lambda *_: None))
+    assert torch.equal(model.run(), model.run(blocks=model.stock))
+    assert (model.report.kernel_calls, model.report.fallbacks) == (0, {OBSERVED: 1})
+
+
+def test_a_block_that_can_have_a_plan_does_not():
+    _, block, report = block_pair(lambda _: None)
+    block(drawing(BF16)(2, 12, 32))
+    assert report.kernel_calls > 0
+    assert OBSERVED not in report.fallbacks
+
+
+class Checkpointing(AttnProcessor2_0):
+    def __call__(self, attn, hidden_states, **_):
+        return checkpoint(super().__call__, attn, hidden_states, use_reentrant=False)
+
+
+def test_a_checkpoint_within_the_block_makes_both_passes_alike():
+    def prepare(block):
+        with_lora(block)
+        block.attn1.set_processor(Checkpointing())
+
+    stock, block, _ = block_pair(prepare)
+    tokens = drawing(BF16)(2, 12, 32).requires_grad_()
+    with torch.enable_grad():
+        found = [torch.autograd.grad(x(tokens).sum(), tokens)[0] for x in (block, stock)]
+    assert (found[0] - found[1]).norm() <= 0.02 * found[1].norm()
+
+
+def test_an_error_within_the_block_leaves_the_other_layers_patched():
+    _, block, report = block_pair(observe)
+    with pytest.raises(RuntimeError):
+        block(drawing(BF16)(2, 12, 8))
+    block.ff(drawing(BF16)(2, 12, 32))
+    assert report.kernel_calls > 0
