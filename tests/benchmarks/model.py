@@ -11,6 +11,7 @@ import functools
 import os
 
 import torch
+from diffusers.models.attention_processor import AttnProcessor2_0
 
 from benchmarks.cases import Case
 from benchmarks.device import DEVICE
@@ -28,6 +29,8 @@ HOST_BOUND = ("sana", "ddpm", "clip", "t5", "cosmos")  # Their times vary with t
 TRAINED = ("ltx lora", "flux lora")  # The stock steps fit the card without checkpointing.
 #: The CPU limits these steps, so they show what our Python costs in training.
 TRAINED_SMALL = ("sd15 lora", "sdxl lora", "cosmos lora")
+#: Inference with a processor that we do not know in every attention module. That rules plans out.
+CUSTOMISED = ("sd15 own processor", "sdxl own processor")
 #: Inference, by the scale of each adapter. Its peer "no adapter" is the patched model without them.
 ADAPTED = {"flux 1 adapter": (1.0,), "flux 2 adapters": (1.0, 0.8), "flux fused adapter": (1.0,)}
 LORA_RANK = 16
@@ -44,9 +47,24 @@ def load_case(name):
     subject = load(name.split()[0], torch.device(DEVICE))
     if name in ADAPTED:
         return with_adapters(subject, name)
+    if name in CUSTOMISED:
+        return with_own_processor(subject, name)
     if name in (*TRAINED, *TRAINED_SMALL):
         return with_lora(subject, LORA_RANK, autocast=torch.bfloat16)
     return subject
+
+
+class OwnProcessor(AttnProcessor2_0):
+    """As a user writes one, to look at attention or to steer it."""
+
+    def __call__(self, attn, hidden_states, encoder_hidden_states=None, attention_mask=None):
+        return super().__call__(attn, hidden_states, encoder_hidden_states, attention_mask)
+
+
+def with_own_processor(subject, name):
+    subject.model.set_attn_processor(OwnProcessor())
+    description = f"{subject.description}, with a user's attention processor"
+    return dataclasses.replace(subject, name=name, description=description)
 
 
 def with_adapters(subject, name):
@@ -119,7 +137,7 @@ def choose_peers(subject):
 def measure_model(name, faults):
     subject = load_case(name)
     rounds = 2 if name in (*HEADLINE, *ADAPTED, *VIDEO_VAES) else 1
-    rounds = 3 if name in (*LAUNCH_BOUND, *HOST_BOUND, *TRAINED_SMALL) else rounds
+    rounds = 3 if name in (*LAUNCH_BOUND, *HOST_BOUND, *TRAINED_SMALL, *CUSTOMISED) else rounds
     comparison = compare(subject, choose_peers(subject), rounds=rounds)
     print(f"{name}: {subject.description}", display.comparison_text(comparison), sep="\n")
     if os.environ.get("WORKBOOK_PROFILE") == "1":
@@ -153,7 +171,7 @@ def measure_model(name, faults):
 
 def measure(_build):
     faults = []
-    for name in (*BUILT_IN, *ADAPTED, *TRAINED, *TRAINED_SMALL):
+    for name in (*BUILT_IN, *ADAPTED, *CUSTOMISED, *TRAINED, *TRAINED_SMALL):
         yield Case(name, functools.partial(measure_model, name, faults))
     # Only now, so that the rows of a faulty case are written too.
     if faults:

@@ -1,4 +1,4 @@
-"""A small block runs wholly as stock in training, and around other code. The report counts it."""
+"""A small block runs its stock code in training, and around other code. The report counts it."""
 
 import copy
 
@@ -117,6 +117,33 @@ def test_a_checkpoint_within_the_block_makes_both_passes_alike():
     with torch.enable_grad():
         found = [torch.autograd.grad(x(tokens).sum(), tokens)[0] for x in (block, stock)]
     assert (found[0] - found[1]).norm() <= 0.02 * found[1].norm()
+
+
+def test_compiled_blocks_within_need_no_more_graphs_than_in_stock():
+    def graphs(prepare):
+        torch.compiler.reset()
+        model, made = SDXL.build(), []
+        model.set_attn_processor(Doubling())
+        prepare(model)
+        block = next(x for x in model.modules() if type(x) is BasicTransformerBlock)
+        block.compile(backend=lambda graph, _: made.append(graph) or graph, fullgraph=True)
+        for _ in range(3):
+            SDXL.run(model)
+        return len(made)
+
+    assert graphs(patch) == graphs(lambda _: None)
+
+
+def test_a_block_gets_a_plan_soon_after_its_hook_has_gone():
+    _, block, report = block_pair(lambda _: None)
+    tokens = drawing(BF16)(2, 12, 32)
+    with block.attn1.register_forward_hook(lambda *_: None):
+        for _ in range(200):
+            block(tokens)
+    patch(block)
+    for _ in range(CALLS_TO_REPLAY):
+        block(tokens)
+    assert report.plan_replays > 0
 
 
 def test_an_error_within_the_block_leaves_the_other_layers_patched():

@@ -115,7 +115,7 @@ def stock_forward(module: nn.Module) -> Forward:
     return forward
 
 
-def _next_tier(module: nn.Module) -> Forward:
+def next_tier(module: nn.Module) -> Forward:
     """For a call that our forward cannot serve: the layer tier's forward, or the stock one."""
     usage = getattr(module, USAGE, None)
     forward: Forward = (usage and usage.fallback) or stock_forward(module)
@@ -140,7 +140,7 @@ def guarded_by(
             if not reason and unsupported_call_reason is not None:
                 reason = unsupported_call_reason(module, *args, **kwargs)
             if not dispatch_call(module, reason):
-                return call_with_values(_next_tier(module), (module, *args), kwargs)
+                return call_with_values(next_tier(module), (module, *args), kwargs)
             result = ours(module, *args, **kwargs)
             if torch.is_grad_enabled():
                 count_training(module, result)

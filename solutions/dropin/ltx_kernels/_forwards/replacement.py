@@ -82,3 +82,5 @@ class Recognised:
     forward: Forward
     #: Whether it runs no code that we do not know, so that a plan may stand in for it.
     is_pure: bool = True
+    #: Whether the report needs it even in a block that has stepped aside.
+    counts_flops: bool = True

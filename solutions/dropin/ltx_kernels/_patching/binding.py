@@ -15,14 +15,11 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
-from torch.compiler import is_dynamo_compiling
 
 from .._forwards.attention_choice import CHOICE
-from .._forwards.layers.fused.sdpa_mode import autograd_state
 from .._forwards.replacement import Forward, with_own_code
 from .._forwards.usage import USAGE
 from . import choosing_attention
-from .stepping_aside import aside
 
 #: The attribute in which a replayed model keeps its Replayer.
 REPLAYER = "_ltx_kernels_graphs"
@@ -69,13 +66,10 @@ def module_of(owner: Any) -> Any:
 @functools.cache
 def wrapped_as_stock(ours: Forward, stock: Forward) -> Forward:
     """`ours`, with the name, signature and source of `stock`, for a module or its Owner."""
-    find_module, is_compiling, within, state = module_of, is_dynamo_compiling, aside, autograd_state
+    find_module = module_of
 
     def call(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        module = find_module(owner)
-        if not is_compiling() and within.state and within.state == state():
-            return module.__class__.forward(module, *args, **kwargs)
-        return ours(module, *args, **kwargs)
+        return ours(find_module(owner), *args, **kwargs)
 
     # TorchScript compiles the stock source, which `__wrapped__` leads to, with these globals.
     names = getattr(inspect.unwrap(stock), "__globals__", {})

@@ -23,7 +23,7 @@ from .guards import guard_on_forward, make_guards, unsupported_module_reason
 from .plans.planner import planned
 from .plans.stock_blocks import planned_stock_forward
 from .report import PatchReport
-from .stepping_aside import stepping_aside
+from .stepping_aside import skipped_when_aside, stepping_aside
 
 REPLACEMENTS = (*layers.REPLACEMENTS, *models.REPLACEMENTS)
 # Classes that a user would expect to be patched, so that the report must account for them.
@@ -145,14 +145,17 @@ def _replace(module: nn.Module, replacement: Replacement | None) -> tuple[str | 
             forward = planned(forward, is_fused=True)
         guards = make_guards(replacement, type(module))
         fallback = None if recognised is None else recognised.forward
-        is_installed = _install(module, forward, guards, True, fallback)
+        is_installed = _install(module, skipped_when_aside(forward), guards, True, fallback)
         return replacement.label, "" if is_installed else _CUSTOMISED
     if recognised is not None:
         guards = guard_on_forward(type(module))
-        is_installed = _install(module, recognised.forward, guards, recognised.is_pure, None)
+        forward = recognised.forward
+        if not recognised.counts_flops:
+            forward = skipped_when_aside(forward)
+        is_installed = _install(module, forward, guards, recognised.is_pure, None)
         return recognised.label, reason if is_installed or not recognised.label else _CUSTOMISED
     if stock := planned_stock_forward(module):
-        _install(module, stock, guard_on_forward(type(module)), False, None)
+        _install(module, skipped_when_aside(stock), guard_on_forward(type(module)), False, None)
     else:
         _restore(module)  # An earlier `patch` may have found it unchanged.
     if not reason and _LOOKALIKE.search(name := type(module).__name__):
@@ -175,6 +178,8 @@ def _install(
         usage = None
     if usage is not None:
         usage.decisions.clear()
+        if usage.planner is not None:
+            usage.planner.resume()
     is_installed = forward_chain.install(module, forward)
     if usage is None and is_installed:
         vars(module)[USAGE] = Usage(forward, guards, is_pure, fallback)

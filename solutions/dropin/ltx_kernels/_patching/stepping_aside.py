@@ -1,37 +1,30 @@
-"""Runs a small block wholly as stock, where our Python would cost more than our kernels save.
+"""Runs a small block as stock, where our Python would cost more than our fusions save.
 
 That is so in training, where our kernels are autograd Functions written in Python, and around other
-people's code, which rules a plan out. The patched layers within the block then check nothing.
+people's code, which rules a plan out. Within the block only Linears, convolutions and attention
+stay patched: they decide cheaply, and count their FLOPs for the report.
 """
 
 import functools
 import math
 import threading
-from collections import Counter
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._forwards import thresholds
-from .._forwards.attention_choice import choice_of
-from .._forwards.dispatch import unsupported_training_reason
-from .._forwards.interception import RecordingMode, unsupported_context_reason
+from .._forwards.dispatch import next_tier, unsupported_training_reason
+from .._forwards.interception import unsupported_context_reason
 from .._forwards.layers.fused.memory_format import Scope
 from .._forwards.layers.fused.observers import runs_other_code
 from .._forwards.layers.fused.sdpa_mode import autograd_state
 from .._forwards.replacement import Forward, with_own_code
-from .._forwards.usage import ATTENTION, ATTENTION_CALLS, CALLS, CONVOLUTION, LINEAR, USAGE
+from .._forwards.usage import count_call
 from .._operators.autograd import NEEDS_GRADIENT
 
 TRAINED = "the block is too small to gain in training"
 OBSERVED = "the block is too small to gain around a hook or other code"
-_KINDS: dict[object, str] = {
-    torch._C._nn.linear: LINEAR,
-    torch._C._nn.scaled_dot_product_attention: ATTENTION,
-    **dict.fromkeys((torch.conv1d, torch.conv2d, torch.conv3d), CONVOLUTION),
-}
 
 
 class _Aside(threading.local):
@@ -40,32 +33,44 @@ class _Aside(threading.local):
     state: object = None
 
 
-aside = _Aside()
+_aside = _Aside()
 
 
 @functools.cache
 def stepping_aside(ours: Forward) -> Forward:
-    """It decides by the call alone, so that both passes of a checkpoint decide alike."""
+    """For a block. It decides by the call alone, so both passes of a checkpoint decide alike."""
 
     def forward(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling():
-            tensors = [
-                x for x in (*args, *kwargs.values()) if type(x) is Tensor and not x.is_nested
-            ]
-            if reason := _reason(block, tensors):
-                return _run_stock(block, reason, tensors, args, kwargs)
-        return ours(block, *args, **kwargs)
+        if is_dynamo_compiling() or not (reason := _reason(block, (*args, *kwargs.values()))):
+            return ours(block, *args, **kwargs)
+        count_call(block, reason)
+        before, _aside.state = _aside.state, autograd_state()
+        try:
+            with Scope(is_open=False):
+                return type(block).forward(block, *args, **kwargs)
+        finally:
+            _aside.state = before
 
     return with_own_code(forward, ours)
 
 
-def _reason(block: nn.Module, tensors: list[Tensor]) -> str:
-    if (
-        USAGE not in block.__dict__
-        or unsupported_context_reason()
-        or max(map(Tensor.numel, tensors), default=math.inf) >= thresholds.MIN_UNPLANNED_ELEMENTS
-        or any(map(choice_of, block._modules.values()))  # Its user has asked for other results.
-    ):
+@functools.cache
+def skipped_when_aside(ours: Forward) -> Forward:
+    """For a module that may lie within such a block."""
+
+    def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and _aside.state and _aside.state == autograd_state():
+            return next_tier(module)(module, *args, **kwargs)
+        return ours(module, *args, **kwargs)
+
+    return with_own_code(forward, ours)
+
+
+def _reason(block: nn.Module, arguments: tuple[Any, ...]) -> str:
+    if unsupported_context_reason():
+        return ""
+    tensors = [x for x in arguments if type(x) is Tensor]
+    if max(map(Tensor.numel, tensors), default=math.inf) >= thresholds.MIN_UNPLANNED_ELEMENTS:
         return ""
     if unsupported_training_reason(block, *tensors) == NEEDS_GRADIENT:
         return TRAINED
@@ -77,45 +82,3 @@ def _holds_other_code(module: nn.Module) -> bool:
         if child is not None and (runs_other_code(child) or _holds_other_code(child)):
             return True
     return False
-
-
-def _run_stock(
-    block: nn.Module, reason: str, tensors: list[Tensor], args: Any, kwargs: dict[str, Any]
-) -> Any:
-    usage, shapes = block.__dict__[USAGE], tuple(x.shape for x in tensors)
-    before, aside.state = aside.state, autograd_state()
-    try:
-        with Scope(is_open=False):
-            if (work := usage.decisions.get(shapes)) is not None:
-                result = type(block).forward(block, *args, **kwargs)
-            else:
-                with _Tally() as tally:
-                    result = type(block).forward(block, *args, **kwargs)
-                usage.remember(shapes, work := tally.work)
-    finally:
-        aside.state = before
-    for what, amount in work.items():
-        usage.counts[what, reason] += amount
-    return result
-
-
-class _Tally(RecordingMode):
-    """Counts for the report what the block's layers now do not."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.work, self._state = Counter({CALLS: 1}), autograd_state()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if (kind := _KINDS.get(func)) and autograd_state() == self._state:
-            self.work[kind] += _flops(kind, result, *args, **(kwargs or {}))
-            self.work[ATTENTION_CALLS] += kind == ATTENTION
-        return result
-
-
-def _flops(kind: str, result: Tensor, /, *args: Any, **kwargs: Any) -> int:
-    """The second operand is the keys or the weight."""
-    second: Tensor = args[1] if len(args) > 1 else kwargs["key" if kind == ATTENTION else "weight"]
-    depth = 2 * second.shape[-2] if kind == ATTENTION else math.prod(second.shape[1:])
-    return 2 * result.numel() * depth

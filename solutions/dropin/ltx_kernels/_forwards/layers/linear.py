@@ -161,5 +161,5 @@ RECOGNISED = (
     Recognised("torch Linear", _has_torchs_forward, _linear),
     Recognised("8-bit Linear", lambda module: isinstance(module, ScaledLinear), _linear),
     Recognised(None, lambda module: isinstance(module, nn.Linear), _other_linear, is_pure=False),
-    Recognised("peft LoRA Linear", is_known_lora, _lora_linear),
+    Recognised("peft LoRA Linear", is_known_lora, _lora_linear, counts_flops=False),
 )

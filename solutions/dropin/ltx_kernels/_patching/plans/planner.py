@@ -30,6 +30,7 @@ MAX_MEAN_FLOPS = 2**38
 #: Deciding takes so many times as long in training.
 _TRAINING_FACTOR = 4
 _RETRY_FACTOR = 8
+_LONGEST_PAUSE = 256
 
 
 @functools.cache
@@ -71,6 +72,10 @@ class Planner:
 
     def forget(self) -> None:
         self._states, self._signatures = {}, {}
+
+    def resume(self) -> None:
+        """Ends any pause."""
+        self._pause = 0
 
     def passes(self) -> bool:
         """Whether this call falls in a pause."""
@@ -129,8 +134,9 @@ class Planner:
         except NoPlanError as error:
             if signature.needs_trace:
                 count(block, REPLAYS, str(error))
-                self._pause = signature.retry_at - signature.calls
-                signature.calls = signature.retry_at
+                self._pause = min(signature.retry_at - signature.calls, _LONGEST_PAUSE)
+                signature.calls += self._pause
+                signature.retry_at = signature.calls
                 return None
             signature.needs_trace = True  # That may vouch for a module that we do not know.
             return self._plannable_state(block, signature)
