@@ -144,7 +144,7 @@ def measure_model(name, faults):
         print_profile(subject)
 
     verdict, reason = comparison.judge()
-    has_run_as_stock = name in TRAINED_SMALL and not comparison.report.kernel_calls
+    has_run_as_stock = name in (*TRAINED_SMALL, *CUSTOMISED) and not comparison.report.kernel_calls
     if verdict != "pass" and not has_run_as_stock:
         faults.append(f"{name}: {verdict}: {reason}")
     faults += [f"{name}: {peer} failed" for peer in comparison.failed_peers]

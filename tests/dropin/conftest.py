@@ -59,8 +59,9 @@ def pytest_runtest_setup(item):
 def _inference(monkeypatch):
     monkeypatch.delenv("LTX_KERNELS_DISABLE", raising=False)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # fp32 models are references.
-    for name in ("MIN_LONE_ELEMENTS", "MIN_UNPLANNED_ELEMENTS"):  # The models are tiny.
-        monkeypatch.setattr(f"ltx_kernels._forwards.thresholds.{name}", 0)
+    # The models are tiny.
+    for name in ("LONE_ELEMENTS", "UNPLANNED_ELEMENTS", "UNPLANNED_LATENTS_PER_BLOCK"):
+        monkeypatch.setattr(f"ltx_kernels._forwards.thresholds.MIN_{name}", 0)
     # A model of an earlier test, with other thresholds, may not have been collected yet.
     plans = "ltx_kernels._patching.plans.stock_recording.SHARED"
     monkeypatch.setattr(plans, weakref.WeakValueDictionary())

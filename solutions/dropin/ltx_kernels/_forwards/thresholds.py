@@ -37,6 +37,8 @@ MIN_STATISTICS_ELEMENTS = 2**22
 #: What fusing saves a block grows with its input. With fewer elements, that is less than our Python
 #: costs in training, or where there is no plan. The simulator takes no time.
 MIN_UNPLANNED_ELEMENTS = 3 * 2**21 if DEVICE_TYPE == "cuda" else 0
+#: With fewer elements of latents for each transformer block, the CPU limits a UNet without plans.
+MIN_UNPLANNED_LATENTS_PER_BLOCK = 4500 if DEVICE_TYPE == "cuda" else 0
 
 # A lone layer is one that stock code calls. It has no plan, so our checks cost it some 30 us of
 # Python on each call. These sizes give the GPU about that much work to hide them behind.

@@ -18,6 +18,11 @@ def _components(pipe_or_model: object) -> dict[str, nn.Module]:
     return {name: value for name, value in attributes.items() if isinstance(value, nn.Module)}
 
 
+def is_unet(module: nn.Module) -> bool:
+    """Or a model that is built like one, as a ControlNet is."""
+    return "down_blocks" in module._modules and "time_embedding" in module._modules
+
+
 def denoisers_of(pipe_or_model: object) -> dict[str, nn.Module]:
     """The models that run at every step, by name. A model that is given alone is one."""
     return {name: x for name, x in _components(pipe_or_model).items() if name in ("", *DENOISERS)}

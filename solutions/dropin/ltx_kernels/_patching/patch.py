@@ -17,12 +17,13 @@ from .._operators.attention import Precision, check_precision, check_sparsity
 from . import choosing_attention, forward_chain
 from .advice import warn_if_little_is_gained
 from .binding import add_copiers, release, wrapped_as_stock
-from .components import DENOISERS, Census, denoisers_of, named_modules
+from .components import DENOISERS, Census, denoisers_of, is_unet, named_modules
 from .graphs import installing
 from .guards import guard_on_forward, make_guards, unsupported_module_reason
 from .plans.planner import planned
 from .plans.stock_blocks import planned_stock_forward
 from .report import PatchReport
+from .resting import resting
 from .stepping_aside import skipped_when_aside, stepping_aside
 
 REPLACEMENTS = (*layers.REPLACEMENTS, *models.REPLACEMENTS)
@@ -138,14 +139,10 @@ def _replace(module: nn.Module, replacement: Replacement | None) -> tuple[str | 
     recognised = next((each for each in layers.RECOGNISED if each.recognises(module)), None)
     reason = "" if replacement is None else unsupported_module_reason(replacement, module)
     if replacement is not None and not reason:
-        forward = (
-            stepping_aside(replacement.forward) if replacement.is_lean else replacement.forward
-        )
-        if module._modules and not _changes_a_cache(type(module).forward):
-            forward = planned(forward, is_fused=True)
+        forward = _fused_forward(module, replacement)
         guards = make_guards(replacement, type(module))
         fallback = None if recognised is None else recognised.forward
-        is_installed = _install(module, skipped_when_aside(forward), guards, True, fallback)
+        is_installed = _install(module, forward, guards, True, fallback)
         return replacement.label, "" if is_installed else _CUSTOMISED
     if recognised is not None:
         guards = guard_on_forward(type(module))
@@ -161,6 +158,18 @@ def _replace(module: nn.Module, replacement: Replacement | None) -> tuple[str | 
     if not reason and _LOOKALIKE.search(name := type(module).__name__):
         reason = f"{name} is not a class that we replace"
     return None, reason
+
+
+def _fused_forward(module: nn.Module, replacement: Replacement) -> Forward:
+    """With all that decides whether it runs, from the innermost outwards."""
+    forward = replacement.forward
+    if replacement.is_lean:
+        forward = stepping_aside(forward)
+    if is_unet(module):
+        forward = resting(forward)
+    if module._modules and not _changes_a_cache(type(module).forward):
+        forward = planned(forward, is_fused=True)
+    return skipped_when_aside(forward)
 
 
 @cache

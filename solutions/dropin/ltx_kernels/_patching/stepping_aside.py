@@ -17,7 +17,7 @@ from .._forwards import thresholds
 from .._forwards.dispatch import next_tier, unsupported_training_reason
 from .._forwards.interception import unsupported_context_reason
 from .._forwards.layers.fused.memory_format import Scope
-from .._forwards.layers.fused.observers import runs_other_code
+from .._forwards.layers.fused.observers import holds_other_code
 from .._forwards.layers.fused.sdpa_mode import autograd_state
 from .._forwards.replacement import Forward, with_own_code
 from .._forwards.usage import count_call
@@ -74,11 +74,4 @@ def _reason(block: nn.Module, arguments: tuple[Any, ...]) -> str:
         return ""
     if unsupported_training_reason(block, *tensors) == NEEDS_GRADIENT:
         return TRAINED
-    return OBSERVED if _holds_other_code(block) else ""
-
-
-def _holds_other_code(module: nn.Module) -> bool:
-    for child in module._modules.values():
-        if child is not None and (runs_other_code(child) or _holds_other_code(child)):
-            return True
-    return False
+    return OBSERVED if holds_other_code(block) else ""

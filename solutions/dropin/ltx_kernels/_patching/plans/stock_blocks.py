@@ -12,6 +12,8 @@ from torch import nn
 from ..._forwards.dispatch import stock_forward
 from ..._forwards.layers.any_attention import is_attention
 from ..._forwards.replacement import Forward, with_own_code
+from ..components import is_unet
+from ..resting import resting
 from ..stepping_aside import stepping_aside
 from .planner import planned
 
@@ -20,12 +22,12 @@ def planned_stock_forward(module: nn.Module) -> Forward | None:
     """None unless `module` is such a block, or a UNet."""
     if not type(module).__module__.startswith("diffusers."):
         return None
-    # A UNet's blocks have so little Python that only a plan for all of them saves any.
-    is_unet = "down_blocks" in module._modules and "time_embedding" in module._modules
-    if not (is_unet or any(map(is_attention, module.children()))):
-        return None
-    forward = _calling(type(module).forward)
-    return planned(forward if is_unet else stepping_aside(forward), is_fused=False)
+    forward = type(module).forward
+    if is_unet(module):  # Its blocks have so little Python that only a plan for all saves any.
+        return planned(resting(_calling(forward)), is_fused=False)
+    if any(map(is_attention, module.children())):
+        return planned(stepping_aside(_calling(forward)), is_fused=False)
+    return None
 
 
 @functools.cache

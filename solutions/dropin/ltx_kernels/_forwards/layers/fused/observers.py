@@ -38,6 +38,14 @@ def has_observers_within(module: nn.Module) -> bool:
     return False
 
 
+def holds_other_code(module: nn.Module) -> bool:
+    """Like `has_observers_within`, but it also looks into a UNet's transformer blocks."""
+    for child in module._modules.values():
+        if child is not None and (runs_other_code(child) or holds_other_code(child)):
+            return True
+    return False
+
+
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_from_library(kind: type) -> bool:
     """Whether the code of a class of modules, processors or hooks is from one of _LIBRARIES."""
