@@ -25,8 +25,8 @@ def headline(*names: str) -> str:
                 f"{rows[peer]['time_us'] / rows[ours]['time_us']:.2f}x" if has_both else ""
             )
         table.append(cells)
-    in_bf16 = (">PyTorch", ">`torch.compile`", ">`patch`", ">Against it")
-    in_8_bits = (f">{NAMES['fp8+compile']}", ">`quantize`", ">Against it")
+    in_bf16 = (">PyTorch", ">`torch.compile`", ">`patch`", ">Against compile")
+    in_8_bits = (f">{NAMES['fp8+compile']}", ">`quantize`", ">Against FP8")
     return markdown(("Time in ms", *in_bf16, *in_8_bits), table) if table else NOT_MEASURED
 
 
@@ -81,8 +81,8 @@ def model_choices(ours: str, peer: str) -> str:
         errors = (f"{row['relative_error']:.1%}" for row in both)
         peaks = (f"{row['peak_bytes'] / 2**30:.1f}" for row in both)
         table.append((label, *times, ratio, *errors, *peaks))
-    headers = (f">{NAMES[peer]}, ms", ">Ours, ms", ">Our speed", ">Its error", ">Ours")
-    headers_of_peaks = (">Its peak, GiB", ">Ours, GiB")
+    headers = (f">{NAMES[peer]}, ms", ">Ours, ms", ">Our speed", ">Its error", ">Our error")
+    headers_of_peaks = (">Its peak, GiB", ">Our peak, GiB")
     return f"{markdown(('Model', *headers, *headers_of_peaks), table)}\n\n{origin(rows[ours])}"
 
 
