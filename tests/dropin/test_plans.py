@@ -339,6 +339,7 @@ def test_restless_shapes_and_scales_cause_few_recordings(monkeypatch):
         planned.hidden = drawing()(2, 3 + request % 2, 32)
         for _ in range(4):
             planned.run()
+    assert len(recordings) <= 5
     assert max(map(recordings.count, recordings)) <= 3  # Of the block, or of a module in it.
 
 

@@ -38,8 +38,8 @@ class Replacement:
     #: For an attention module, the processor classes whose work ours does, named likewise. The
     #: stock processor stays in place, where diffusers looks it up and keeps the attention backend.
     processors: tuple[str, ...] = ()
-    #: Whether the stock block launches so few kernels that only a plan makes ours quicker to issue.
-    is_lean: bool = False
+    #: For a block whose stock code launches so few kernels that ours needs a plan to beat it.
+    falls_back_if_small: bool = False
 
     @property
     def label(self) -> str:
@@ -82,5 +82,5 @@ class Recognised:
     forward: Forward
     #: Whether it runs no code that we do not know, so that a plan may stand in for it.
     is_pure: bool = True
-    #: Whether the report needs it even in a block that has stepped aside.
+    #: Whether the report needs it even in a block that has fallen back.
     counts_flops: bool = True

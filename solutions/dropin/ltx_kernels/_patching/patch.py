@@ -17,14 +17,14 @@ from .._operators.attention import Precision, check_precision, check_sparsity
 from . import choosing_attention, forward_chain
 from .advice import warn_if_little_is_gained
 from .binding import add_copiers, release, wrapped_as_stock
+from .block_fallback import bypassed_in_fallback, with_block_fallback
 from .components import DENOISERS, Census, denoisers_of, is_unet, named_modules
 from .graphs import installing
 from .guards import guard_on_forward, make_guards, unsupported_module_reason
 from .plans.planner import planned
 from .plans.stock_blocks import planned_stock_forward
 from .report import PatchReport
-from .resting import resting
-from .stepping_aside import skipped_when_aside, stepping_aside
+from .unet_fallback import with_unet_fallback
 
 REPLACEMENTS = (*layers.REPLACEMENTS, *models.REPLACEMENTS)
 # Classes that a user would expect to be patched, so that the report must account for them.
@@ -148,11 +148,11 @@ def _replace(module: nn.Module, replacement: Replacement | None) -> tuple[str | 
         guards = guard_on_forward(type(module))
         forward = recognised.forward
         if not recognised.counts_flops:
-            forward = skipped_when_aside(forward)
+            forward = bypassed_in_fallback(forward)
         is_installed = _install(module, forward, guards, recognised.is_pure, None)
         return recognised.label, reason if is_installed or not recognised.label else _CUSTOMISED
     if stock := planned_stock_forward(module):
-        _install(module, skipped_when_aside(stock), guard_on_forward(type(module)), False, None)
+        _install(module, bypassed_in_fallback(stock), guard_on_forward(type(module)), False, None)
     else:
         _restore(module)  # An earlier `patch` may have found it unchanged.
     if not reason and _LOOKALIKE.search(name := type(module).__name__):
@@ -163,13 +163,13 @@ def _replace(module: nn.Module, replacement: Replacement | None) -> tuple[str | 
 def _fused_forward(module: nn.Module, replacement: Replacement) -> Forward:
     """With all that decides whether it runs, from the innermost outwards."""
     forward = replacement.forward
-    if replacement.is_lean:
-        forward = stepping_aside(forward)
+    if replacement.falls_back_if_small:
+        forward = with_block_fallback(forward)
     if is_unet(module):
-        forward = resting(forward)
+        forward = with_unet_fallback(forward)
     if module._modules and not _changes_a_cache(type(module).forward):
         forward = planned(forward, is_fused=True)
-    return skipped_when_aside(forward)
+    return bypassed_in_fallback(forward)
 
 
 @cache

@@ -7,7 +7,7 @@ from .._forwards import usage
 from .._operators.library import wgmma_reasons
 from .components import Census
 from .graphs.counts import GraphCounts
-from .resting import RESTED
+from .unet_fallback import UNET_FALLBACK
 
 _KINDS = (usage.LINEAR, usage.ATTENTION, usage.CONVOLUTION)
 _SHOWN_REASONS = 3
@@ -133,8 +133,8 @@ class PatchReport:
             yield f"{share:7.1%} of {kind}"
             for reason, flops in list(self._stock(kind).items())[:_SHOWN_REASONS]:
                 yield f"{flops / total:15.1%} did not: {reason}"
-        if rested := self.fallbacks.get(RESTED):
-            yield f"Not counted: {rested} calls of a UNet that ran wholly as stock"
+        if calls := self.fallbacks.get(UNET_FALLBACK):
+            yield f"Not counted: {calls} calls of a UNet that ran wholly as stock"
         if added := self.added:
             yield f"Added after patch, so not patched or counted (patch again): {_listed(added)}"
 

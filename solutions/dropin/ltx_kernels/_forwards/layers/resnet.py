@@ -182,20 +182,20 @@ REPLACEMENTS = (
         "ResnetBlock2D",
         _resnet,
         _unsupported_resnet_reason,
-        is_lean=True,
+        falls_back_if_small=True,
     ),
     Replacement(
         "diffusers.models.upsampling",
         "Upsample2D",
         _upsampler,
         _unsupported_upsampler_reason,
-        is_lean=True,
+        falls_back_if_small=True,
     ),
     Replacement(
         "diffusers.models.downsampling",
         "Downsample2D",
         _downsampler,
         _unsupported_downsampler_reason,
-        is_lean=True,
+        falls_back_if_small=True,
     ),
 )

@@ -225,7 +225,7 @@ REPLACEMENTS = (
         "BasicTransformerBlock",
         _block,
         _unsupported_block_reason,
-        is_lean=True,
+        falls_back_if_small=True,
     ),
     Replacement(
         _TRANSFORMER,
@@ -236,6 +236,6 @@ REPLACEMENTS = (
             "Transformer2DModel._operate_on_continuous_inputs",
             "Transformer2DModel._get_output_for_continuous_inputs",
         ),
-        is_lean=True,
+        falls_back_if_small=True,
     ),
 )

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 from ..._forwards.usage import USAGE
 from ..binding import REPLAYER
-from ..plans.containers import attributes_of
+from ..plans.containers import config_attributes
 
 #: Counts and caches that change as the model runs. A diffusers hook also shows as a new forward.
 _BOOKKEEPING = frozenset((USAGE, REPLAYER, "_diffusers_hook"))
@@ -106,7 +106,7 @@ class Snapshot:
             if isinstance(value, dict):
                 (self._dicts if value else self._empty).append(value)
                 children = [item for name, item in value.items() if name not in _BOOKKEEPING]
-                if attributes := attributes_of(value):
+                if attributes := config_attributes(value):
                     children.append(attributes)
             elif isinstance(value, list | set | tuple | deque):
                 (self._collections if value else self._empty).append(value)

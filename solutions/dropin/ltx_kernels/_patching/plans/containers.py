@@ -7,7 +7,7 @@ from typing import Any
 _NUMBERS = (int, float)
 
 
-def attributes_of(container: object) -> dict[str, Any]:
+def config_attributes(container: object) -> dict[str, Any]:
     """diffusers' configuration is a dict whose code reads attributes, which can be set apart."""
     is_special = isinstance(container, dict) and type(container) not in (dict, OrderedDict)
     return getattr(container, "__dict__", {}) if is_special else {}
@@ -32,7 +32,7 @@ class Containers:
                 self._numbers.add(container, key, type(value))
             elif any(type(x) in _NUMBERS for _, x in _entries_of(value)):
                 self._lists.add(container, key, value)
-        if attributes := attributes_of(container):
+        if attributes := config_attributes(container):
             self.watch(attributes)
 
     def are_unchanged(self) -> bool:

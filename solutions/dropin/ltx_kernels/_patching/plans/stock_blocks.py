@@ -12,9 +12,9 @@ from torch import nn
 from ..._forwards.dispatch import stock_forward
 from ..._forwards.layers.any_attention import is_attention
 from ..._forwards.replacement import Forward, with_own_code
+from ..block_fallback import with_block_fallback
 from ..components import is_unet
-from ..resting import resting
-from ..stepping_aside import stepping_aside
+from ..unet_fallback import with_unet_fallback
 from .planner import planned
 
 
@@ -24,9 +24,9 @@ def planned_stock_forward(module: nn.Module) -> Forward | None:
         return None
     forward = type(module).forward
     if is_unet(module):  # Its blocks have so little Python that only a plan for all saves any.
-        return planned(resting(_calling(forward)), is_fused=False)
+        return planned(with_unet_fallback(_calling(forward)), is_fused=False)
     if any(map(is_attention, module.children())):
-        return planned(stepping_aside(_calling(forward)), is_fused=False)
+        return planned(with_block_fallback(_calling(forward)), is_fused=False)
     return None
 
 

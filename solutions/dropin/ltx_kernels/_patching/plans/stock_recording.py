@@ -17,7 +17,7 @@ from .stock_state import StockState
 from .stock_trace import StockTrace
 
 #: A trace and a recording cost ten calls, so they serve all blocks that are alike, for as long as
-#: one keeps them. By the blocks' likeness, their weights' kinds and the key of the call.
+#: one keeps them. By the blocks' structure, their weights' kinds and the key of the call.
 SHARED: weakref.WeakValueDictionary[Hashable, StockTrace | Replay | Refusal]
 SHARED = weakref.WeakValueDictionary()
 
@@ -32,7 +32,7 @@ def trace_or_record(
     """Returns the block's result, and how far this call has come."""
     weights = list(state.weights(block) or ())
     kinds = [(x.shape, x.dtype, x.device, x.requires_grad) for x in weights]
-    key = state.likeness, *kinds, signature.key
+    key = state.structure_key, *kinds, signature.key
     found = SHARED.get(key)
     if isinstance(found, StockTrace) and found.code.are_unchanged():
         result, found = record(forward, block, arguments, weights, found.code)

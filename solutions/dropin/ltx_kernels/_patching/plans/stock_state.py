@@ -18,7 +18,7 @@ from ..arguments import CONSTANT_TYPES
 from ..binding import is_bound_by_us
 from . import NoPlanError
 from .block_state import HOOKS, MEMBERS, UNWATCHED, WRAPPERS, BlockState
-from .containers import attributes_of
+from .containers import config_attributes
 
 #: These act around a block's forward, which does not read them.
 _AROUND = {*HOOKS, *WRAPPERS, "_diffusers_hook", "_hf_hook", "_compiled_call_impl"}
@@ -33,7 +33,7 @@ class StockState(BlockState):
         super().__init__(block, on_death)
         places = {id(module): place for place, module in enumerate(block.modules())}
         #: Equal for two blocks that differ only in their weights, and so may share a plan.
-        self.likeness = tuple(
+        self.structure_key = tuple(
             self._describe_module(module, places, _AROUND if module is block else set())
             for module in block.modules()
         )
@@ -52,10 +52,8 @@ class StockState(BlockState):
             for kind in MEMBERS
             for name, member in attributes[kind].items()
         ]
-        if (
-            type(module).__module__ == PEFT_LORA
-        ):  # peft keeps the layer's path there, which no forward reads.
-            ignored = ignored | {"kwargs"}
+        if type(module).__module__ == PEFT_LORA:
+            ignored = ignored | {"kwargs"}  # The layer's path, which no forward reads.
         processor = attributes.get("processor")
         of_processor = processor and self._describe_object(processor, set())
         return self._describe_object(module, _IGNORED | ignored), of_processor, *members
@@ -72,7 +70,7 @@ class StockState(BlockState):
         if (is_dict or isinstance(value, list | set | tuple)) and depth < _MAX_DEPTH:
             if depth and not isinstance(value, tuple):
                 self._containers.watch(value)
-            items = [*value.items(), *attributes_of(value).items()] if is_dict else value
+            items = [*value.items(), *config_attributes(value).items()] if is_dict else value
             return type(value), *[self._describe(x, depth + 1) for x in items]
         if isinstance(value, Usage):
             return value.forward

@@ -28,20 +28,17 @@ def has_observers_within(module: nn.Module) -> bool:
     """Like `is_observed`, but leaves out what wraps the forward of `module` itself."""
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return True
+    # These hold most of a UNet's modules, and work on tokens as the stock ones do.
+    return holds_other_code(module, skipped_class="BasicTransformerBlock")
+
+
+def holds_other_code(module: nn.Module, skipped_class: str = "") -> bool:
+    """Whether a module within it runs such code. It does not look into one of `skipped_class`."""
     for child in module._modules.values():
         if child is not None and (
             runs_other_code(child)
-            # These hold most of a UNet's modules, and work on tokens as the stock ones do.
-            or (type(child).__name__ != "BasicTransformerBlock" and has_observers_within(child))
+            or (type(child).__name__ != skipped_class and holds_other_code(child, skipped_class))
         ):
-            return True
-    return False
-
-
-def holds_other_code(module: nn.Module) -> bool:
-    """Like `has_observers_within`, but it also looks into a UNet's transformer blocks."""
-    for child in module._modules.values():
-        if child is not None and (runs_other_code(child) or holds_other_code(child)):
             return True
     return False
 

@@ -12,7 +12,7 @@ from families import MAIN_FAMILIES
 from families.family import drawing, randomised
 from ltx_kernels import patch
 from ltx_kernels._forwards import thresholds
-from ltx_kernels._patching.stepping_aside import OBSERVED, TRAINED
+from ltx_kernels._patching.block_fallback import SMALL_IN_TRAINING, SMALL_WITH_OTHER_CODE
 from test_plans import BF16, Doubling, with_lora
 from test_stock_plans import CALLS_TO_REPLAY, Blocks
 from test_training import gradients
@@ -57,7 +57,7 @@ def test_a_small_unet_trains_with_the_stock_bits(has_lora, checkpoints):
             model.zero_grad()
             found = gradients(SDXL, model, BF16, autocast=True)
             torch.testing.assert_close(found, expected, rtol=0, atol=0)
-    assert min(report.fallbacks[TRAINED], report.plan_replays) > 0
+    assert min(report.fallbacks[SMALL_IN_TRAINING], report.plan_replays) > 0
 
 
 def test_the_report_has_the_flops_that_the_layers_would_count(monkeypatch):
@@ -68,11 +68,11 @@ def test_the_report_has_the_flops_that_the_layers_would_count(monkeypatch):
             for _ in range(CALLS_TO_REPLAY + 1):
                 SDXL.run(model)
         flops = {kind: sum(found.values()) for kind, found in report.stock_flops.items()}
-        return flops, sum(report.stock_attention.values()), TRAINED in report.fallbacks
+        return flops, sum(report.stock_attention.values()), SMALL_IN_TRAINING in report.fallbacks
 
-    flops, attentions, has_stepped_aside = counted()
+    flops, attentions, has_fallen_back = counted()
     monkeypatch.setattr(thresholds, "MIN_UNPLANNED_ELEMENTS", 0)
-    assert has_stepped_aside
+    assert has_fallen_back
     assert counted() == (flops, attentions, False)
 
 
@@ -83,23 +83,23 @@ def test_around_other_code_only_a_large_block_runs_our_kernels(prepare, monkeypa
     stock, block, report = block_pair(prepare)
     tokens = drawing(BF16)(2, 12, 32)
     assert all(torch.equal(block(tokens), stock(tokens)) for _ in range(CALLS_TO_REPLAY))
-    assert (report.kernel_calls, report.fallbacks) == (0, {OBSERVED: CALLS_TO_REPLAY})
+    assert (report.kernel_calls, report.fallbacks) == (0, {SMALL_WITH_OTHER_CODE: CALLS_TO_REPLAY})
     monkeypatch.setattr(thresholds, "MIN_UNPLANNED_ELEMENTS", tokens.numel())
     block(tokens)
     assert report.kernel_calls > 0
 
 
-def test_a_block_that_we_do_not_fuse_steps_aside_too():
+def test_a_block_that_we_do_not_fuse_falls_back_too():
     model = Blocks(1, lambda x: x[0].attn1.register_forward_hook(lambda *_: None))
     assert torch.equal(model.run(), model.run(blocks=model.stock))
-    assert (model.report.kernel_calls, model.report.fallbacks) == (0, {OBSERVED: 1})
+    assert (model.report.kernel_calls, model.report.fallbacks) == (0, {SMALL_WITH_OTHER_CODE: 1})
 
 
 def test_a_block_that_can_have_a_plan_does_not():
     _, block, report = block_pair(lambda _: None)
     block(drawing(BF16)(2, 12, 32))
     assert report.kernel_calls > 0
-    assert OBSERVED not in report.fallbacks
+    assert SMALL_WITH_OTHER_CODE not in report.fallbacks
 
 
 class Checkpointing(AttnProcessor2_0):

@@ -11,7 +11,7 @@ from diffusers.models.attention_processor import AttnProcessor2_0
 from families.family import drawing, randomised
 from ltx_kernels import patch, unpatch
 from ltx_kernels._forwards import thresholds
-from ltx_kernels._patching.resting import RESTED
+from ltx_kernels._patching.unet_fallback import UNET_FALLBACK
 from test_plans import Doubling
 from test_unet_plans import SDXL, UNet, cross_attentions
 
@@ -38,7 +38,7 @@ def test_it_gives_the_stock_bits_until_the_processors_go(patch_first):
     unet = UNet(customise_all, patch_first)
     before = forwards_of(unet.model)
     assert all(torch.equal(unet.run(x), unet.run(x, unet.stock)) for x in range(3))
-    assert (unet.report.kernel_calls, unet.report.fallbacks) == (0, {RESTED: 3})
+    assert (unet.report.kernel_calls, unet.report.fallbacks) == (0, {UNET_FALLBACK: 3})
     assert "Not counted: 3 calls of a UNet" in str(unet.report)
     assert forwards_of(unet.model) == before
     unet.change(lambda x: x.set_attn_processor(AttnProcessor2_0()))
@@ -53,7 +53,7 @@ def test_a_controlnet_too():
     inputs["controlnet_cond"] = drawing()(2, 1, *(8 * x for x in inputs["sample"].shape[2:]))
     expected, report = stock(**inputs, return_dict=False), patch(stock)
     torch.testing.assert_close(stock(**inputs, return_dict=False), expected, rtol=0, atol=0)
-    assert report.fallbacks == {RESTED: 1}
+    assert report.fallbacks == {UNET_FALLBACK: 1}
 
 
 @pytest.mark.parametrize("why", ["one processor", "large", "a gradient"])
@@ -63,7 +63,7 @@ def test_otherwise_our_kernels_run(why, monkeypatch):
         monkeypatch.setattr(thresholds, "MIN_UNPLANNED_LATENTS_PER_BLOCK", 1)
     with torch.set_grad_enabled(why == "a gradient"):
         unet.run()
-    assert RESTED not in unet.report.fallbacks
+    assert UNET_FALLBACK not in unet.report.fallbacks
     assert unet.report.kernel_calls > 0
 
 

@@ -22,26 +22,25 @@ from .._forwards.replacement import Forward, with_own_code
 from .._forwards.usage import USAGE, count_call
 from .binding import REPLAYER, is_bound_by_us
 
-RESTED = "the UNet is small, and most of its blocks hold a hook or other code"
+UNET_FALLBACK = "the UNet is small, and most of its blocks hold a hook or other code"
 
 
 class _Parts(NamedTuple):
-    """Found once for each `patch`. A module that comes later is only not sped up, or not rested."""
+    """Found once for each `patch`. A module that is added later keeps whatever forward it has."""
 
     blocks: list[weakref.ref[nn.Module]]
     patched: list[weakref.ref[nn.Module]]
 
 
 @functools.cache
-def resting(ours: Forward) -> Forward:
+def with_unet_fallback(ours: Forward) -> Forward:
     """For the forward of a UNet, or of a model that is built like one."""
 
     def forward(unet: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or not _should_rest(
-            unet, args[0] if args else kwargs.get("sample")
-        ):
+        sample = args[0] if args else kwargs.get("sample")
+        if is_dynamo_compiling() or not _should_fall_back(unet, sample):
             return ours(unet, *args, **kwargs)
-        count_call(unet, RESTED)
+        count_call(unet, UNET_FALLBACK)
         states = [x.__dict__ for each in _parts_of(unet).patched if (x := each()) is not None]
         taken = [(x, x.pop("forward", None)) for x in states if is_bound_by_us(x.get("forward"))]
         try:
@@ -54,7 +53,7 @@ def resting(ours: Forward) -> Forward:
     return with_own_code(forward, ours)
 
 
-def _should_rest(unet: nn.Module, sample: object) -> bool:
+def _should_fall_back(unet: nn.Module, sample: object) -> bool:
     if (
         type(sample) is not Tensor
         or USAGE not in unet.__dict__
@@ -70,11 +69,11 @@ def _should_rest(unet: nn.Module, sample: object) -> bool:
     blocks = [x for each in _parts_of(unet).blocks if (x := each()) is not None]
     if sample.numel() >= thresholds.MIN_UNPLANNED_LATENTS_PER_BLOCK * len(blocks):
         return False
-    lead = 0
-    for left, block in zip(range(len(blocks) - 1, -1, -1), blocks, strict=True):
+    lead = 0  # Of the blocks with other code over the rest.
+    for seen, block in enumerate(blocks, 1):
         is_compiled = block._compiled_call_impl is not None
         lead += 1 if not is_compiled and (runs_other_code(block) or holds_other_code(block)) else -1
-        if abs(lead) > left:
+        if abs(lead) > len(blocks) - seen:
             break
     return lead > 0
 

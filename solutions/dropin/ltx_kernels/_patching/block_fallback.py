@@ -23,43 +23,43 @@ from .._forwards.replacement import Forward, with_own_code
 from .._forwards.usage import count_call
 from .._operators.autograd import NEEDS_GRADIENT
 
-TRAINED = "the block is too small to gain in training"
-OBSERVED = "the block is too small to gain around a hook or other code"
+SMALL_IN_TRAINING = "the block is too small to gain in training"
+SMALL_WITH_OTHER_CODE = "the block is too small to gain around a hook or other code"
 
 
-class _Aside(threading.local):
-    #: While a block has stepped aside: autograd's state at its start. A call in another state is
+class _Fallback(threading.local):
+    #: While a block has fallen back: autograd's state at its start. A call in another state is
     #: within a further checkpoint, whose second pass will run without that block.
     state: object = None
 
 
-_aside = _Aside()
+_fallback = _Fallback()
 
 
 @functools.cache
-def stepping_aside(ours: Forward) -> Forward:
+def with_block_fallback(ours: Forward) -> Forward:
     """For a block. It decides by the call alone, so both passes of a checkpoint decide alike."""
 
     def forward(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or not (reason := _reason(block, (*args, *kwargs.values()))):
             return ours(block, *args, **kwargs)
         count_call(block, reason)
-        before, _aside.state = _aside.state, autograd_state()
+        before, _fallback.state = _fallback.state, autograd_state()
         try:
             with Scope(is_open=False):
                 return type(block).forward(block, *args, **kwargs)
         finally:
-            _aside.state = before
+            _fallback.state = before
 
     return with_own_code(forward, ours)
 
 
 @functools.cache
-def skipped_when_aside(ours: Forward) -> Forward:
+def bypassed_in_fallback(ours: Forward) -> Forward:
     """For a module that may lie within such a block."""
 
     def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and _aside.state and _aside.state == autograd_state():
+        if not is_dynamo_compiling() and _fallback.state and _fallback.state == autograd_state():
             return next_tier(module)(module, *args, **kwargs)
         return ours(module, *args, **kwargs)
 
@@ -73,5 +73,5 @@ def _reason(block: nn.Module, arguments: tuple[Any, ...]) -> str:
     if max(map(Tensor.numel, tensors), default=math.inf) >= thresholds.MIN_UNPLANNED_ELEMENTS:
         return ""
     if unsupported_training_reason(block, *tensors) == NEEDS_GRADIENT:
-        return TRAINED
-    return OBSERVED if holds_other_code(block) else ""
+        return SMALL_IN_TRAINING
+    return SMALL_WITH_OTHER_CODE if holds_other_code(block) else ""
