@@ -12,6 +12,7 @@ import os
 
 import torch
 from diffusers.models.attention_processor import AttnProcessor2_0
+from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
 
 from benchmarks.cases import Case
 from benchmarks.device import DEVICE
@@ -28,16 +29,16 @@ LAUNCH_BOUND = ("sdxl", "flux512", "sd15")  # Ours and any compiled peer also ru
 HOST_BOUND = ("sana", "ddpm", "clip", "t5", "cosmos")  # Their times vary with the host's load.
 TRAINED = ("ltx lora", "flux lora")  # The stock steps fit the card without checkpointing.
 #: The CPU limits these steps, so they show what our Python costs in training.
-TRAINED_SMALL = ("sd15 lora", "sdxl lora", "cosmos lora")
+TRAINED_SMALL = ("sd15 lora", "sdxl lora", "cosmos lora", "sd15 checkpointed lora")
 #: Inference with a processor that we do not know in every attention module. That rules plans out.
-CUSTOMISED = ("sd15 own processor", "sdxl own processor")
+CUSTOMISED = ("sd15 own processor", "sdxl own processor", "flux512 own processor")
 #: Inference, by the scale of each adapter. Its peer "no adapter" is the patched model without them.
 ADAPTED = {"flux 1 adapter": (1.0,), "flux 2 adapters": (1.0, 0.8), "flux fused adapter": (1.0,)}
 LORA_RANK = 16
 QUANTISED = ("ltx", "flux", "qwen", "wan", "flux 1 adapter")
 #: Further families, which are held against torch.compile too.
 FAMILIES = ("sd35", "ltx2", "cogvideox", "chroma", "hunyuan15", "pixart", "sana")
-VIDEO_VAES = ("ltx_vae", "wan_vae")
+VIDEO_VAES = ("ltx_vae", "wan_vae", "ltx2_vae", "hunyuan_vae", "cogvideox_vae")
 #: These have no fused blocks, and show what any model gains, with and without torch.compile.
 UNFUSED = ("cosmos", "kandinsky5", "lumina2")
 WITH_HEADS_OF_128 = ("flux", "qwen", "wan")
@@ -50,7 +51,8 @@ def load_case(name):
     if name in CUSTOMISED:
         return with_own_processor(subject, name)
     if name in (*TRAINED, *TRAINED_SMALL):
-        return with_lora(subject, LORA_RANK, autocast=torch.bfloat16)
+        has_checkpoints = "checkpointed" in name
+        return with_lora(subject, LORA_RANK, autocast=torch.bfloat16, checkpointing=has_checkpoints)
     return subject
 
 
@@ -61,8 +63,13 @@ class OwnProcessor(AttnProcessor2_0):
         return super().__call__(attn, hidden_states, encoder_hidden_states, attention_mask)
 
 
+class OwnFluxProcessor(FluxAttnProcessor):
+    def __call__(self, attn, *args):
+        return super().__call__(attn, *args)
+
+
 def with_own_processor(subject, name):
-    subject.model.set_attn_processor(OwnProcessor())
+    subject.model.set_attn_processor(OwnFluxProcessor() if "flux" in name else OwnProcessor())
     description = f"{subject.description}, with a user's attention processor"
     return dataclasses.replace(subject, name=name, description=description)
 

@@ -50,8 +50,10 @@ def main(releases):
     replacements = importlib.import_module("ltx_kernels._patching.patch").REPLACEMENTS
     recorded = mirroring.FINGERPRINTS
     lora = importlib.import_module("ltx_kernels._forwards.layers.fused.lora")
+    checkpoints = importlib.import_module("ltx_kernels._patching.plans.checkpoints")
+    names = {lora.MIRRORED, checkpoints.MIRRORED, *(y for x in replacements for y in x.mirrored)}
     lines = []
-    for name in sorted({lora.MIRRORED, *(name for x in replacements for name in x.mirrored)}):
+    for name in sorted(names):
         own = [release for release in releases if (release / name.partition(".")[0]).is_dir()]
         sources = [find_source(release, *name.split(":")) for release in own]
         if not any(sources) and (own or name not in recorded):

@@ -1,6 +1,7 @@
 """A small block runs its stock code in training, and around other code. The report counts it."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -132,6 +133,64 @@ def test_compiled_blocks_within_need_no_more_graphs_than_in_stock():
         return len(made)
 
     assert graphs(patch) == graphs(lambda _: None)
+
+
+@pytest.mark.parametrize("how", ["in place", "wrapped"])
+def test_a_block_may_be_compiled_after_its_attention_has_run_as_stock(how):
+    torch.compiler.reset()
+    model = SDXL.build()
+    model.set_attn_processor(Doubling())
+    patch(model)
+    expected = [SDXL.run(model) for _ in range(3)][-1]
+    blocks = model.mid_block.attentions[0].transformer_blocks
+    if how == "wrapped":
+        blocks[0] = torch.compile(blocks[0], backend="eager", fullgraph=True)
+    else:
+        blocks[0].compile(backend="eager", fullgraph=True)
+    torch.testing.assert_close(SDXL.run(model), expected, rtol=1e-3, atol=1e-3)
+
+
+def with_own_processors(model):
+    for module in model.modules():
+        if hasattr(module, "processor"):
+            module.processor = type("Own", (type(module.processor),), {})()
+            type(module.processor).__call__ = wrapping(type(module.processor).__call__)
+    return model
+
+
+def wrapping(function):
+    return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
+
+
+@pytest.mark.parametrize("name", ["flux", "ltx"])
+def test_a_fused_transformer_block_falls_back_only_if_its_attention_cannot_be_fused(name):
+    family = MAIN_FAMILIES[name]
+    model = family.build()
+    report = patch(model)
+    for module in model.modules():
+        if hasattr(module, "processor"):
+            module.register_forward_hook(lambda *_: None)
+    family.run(model)
+    assert SMALL_WITH_OTHER_CODE not in report.fallbacks
+
+    expected = family.run(with_own_processors(family.build()))
+    with_own_processors(model)
+    found = [family.run(model) for _ in range(3)]
+    torch.testing.assert_close(found, [found[0]] * 3, rtol=0, atol=0)
+    torch.testing.assert_close(found[0], expected, rtol=1e-3, atol=1e-3)
+    blocks = sum(type(x).__name__.endswith("TransformerBlock") for x in model.modules())
+    assert report.fallbacks[SMALL_WITH_OTHER_CODE] == 3 * blocks
+
+
+def test_attention_that_our_kernel_takes_stays_patched(monkeypatch):
+    monkeypatch.setattr(thresholds, "MIN_QUERIES", 0)
+    monkeypatch.setattr(thresholds, "MIN_INTERCEPTED_ATTENTION_FLOPS", 2**20)
+    block = randomised(BasicTransformerBlock(64, 1, 64)).to(BF16)
+    observe(block)
+    report = patch(block)
+    for tokens in (8, 8, 128, 8, 128, 128):
+        block(drawing(BF16)(1, tokens, 64))
+    assert report.kernel_calls == 3
 
 
 def test_a_block_gets_a_plan_soon_after_its_hook_has_gone():

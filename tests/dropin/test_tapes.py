@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from families import MAIN_FAMILIES
 from families.family import drawing, randomised
 from ltx_kernels import patch
-from ltx_kernels._patching.plans import NoPlanError
+from ltx_kernels._patching.plans import NoPlanError, checkpoints
 from ltx_kernels._patching.plans.tape import TapeRecording
 from target import DEVICE
 from test_plans import BF16, peak_bytes, unplanned
@@ -68,24 +68,81 @@ def test_a_unet_that_runs_no_kernel_is_one_tape_with_the_stock_bits(mode, monkey
     assert (report.plan_replays, report.refused_plans, report.kernel_calls) == (2, {}, 0)
 
 
-def test_the_blocks_within_checkpoints_get_tapes():
+def checkpointed_pair(function=None):
     stock = small_unet()
-    stock.enable_gradient_checkpointing()
+    stock.enable_gradient_checkpointing(function)
     model = copy.deepcopy(stock)
-    report = patch(model)
-    with torch.enable_grad():
-        for seed in range(2 * CALLS_TO_REPLAY):
-            before = report.plan_replays
-            torch.testing.assert_close(step(model, seed), step(stock, seed), rtol=1e-3, atol=1e-2)
+    return stock, model, patch(model)
+
+
+@torch.enable_grad()
+def test_a_unet_with_checkpoints_is_one_tape_with_the_stock_bits(monkeypatch):
+    monkeypatch.setattr("ltx_kernels._forwards.thresholds.MIN_LONE_ELEMENTS", 2**25)
+    stock, model, report = checkpointed_pair()
+    for seed in range(CALLS_TO_REPLAY + 1):
+        before = report.plan_replays
+        torch.testing.assert_close(step(model, seed), step(stock, seed), rtol=0, atol=0)
+    assert (report.plan_replays - before, report.refused_plans) == (1, {})
+    assert model.mid_block._gradient_checkpointing_func is (
+        stock.mid_block._gradient_checkpointing_func
+    )
+
+
+@torch.enable_grad()
+def test_a_tape_saves_no_more_for_the_backward_pass_than_the_checkpoints_do():
+    def saved_by(unet):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: sizes.append(x.numel()) or x, lambda x: x
+        ):
+            unet(drawing()(2, 3, 8, 8), torch.ones(2, device=DEVICE))
+        return sum(sizes)
+
+    stock, model, report = checkpointed_pair()
+    found = [saved_by(model) for _ in range(CALLS_TO_REPLAY)][-1]
+    assert report.plan_replays == 1
+    assert found <= saved_by(stock) < saved_by(small_unet()) / 2
+
+
+@torch.enable_grad()
+def test_a_checkpoint_of_the_users_is_given_modules_and_the_blocks_get_tapes():
+    def own(module, *args):
+        assert isinstance(module, torch.nn.Module)
+        return checkpoint(module, *args, use_reentrant=False)
+
+    stock, model, report = checkpointed_pair(own)
+    for seed in range(2 * CALLS_TO_REPLAY):
+        before = report.plan_replays
+        torch.testing.assert_close(step(model, seed), step(stock, seed), rtol=1e-3, atol=1e-2)
     resnets = sum(type(x).__name__ == "ResnetBlock2D" for x in model.modules())
     assert report.plan_replays - before >= resnets
-    assert all("it runs torch._compile" in reason for reason in report.refused_plans)
 
 
+def test_a_checkpoint_may_rename_a_tensor_that_is_needed_after_it():
+    def keep_and_double(x):
+        return 2 * x.contiguous()
+
+    def forward(checkpointed, x):
+        return checkpointed(keep_and_double, x) + checkpointed(keep_and_double, x) * x
+
+    holder, x = small_unet(), drawing()(4).requires_grad_()
+    holder.enable_gradient_checkpointing()
+    with torch.enable_grad():
+        recording = TapeRecording([x])
+        with checkpoints.shown_to(recording, holder), recording:
+            result = forward(holder.mid_block._gradient_checkpointing_func, x)
+        y = drawing(seed=1)(4).requires_grad_()
+        (found,) = recording.plan([result]).replay([y])
+        torch.testing.assert_close(torch.autograd.grad(found.sum(), y)[0], 2 + 4 * y)
+
+
+@pytest.mark.parametrize("has_checkpoints", [False, True])
 @pytest.mark.parametrize("has_lora", [False, True])
-def test_a_unet_with_our_transformer_blocks_is_one_tape(has_lora):
+def test_a_unet_with_our_transformer_blocks_is_one_tape(has_lora, has_checkpoints):
     family = dataclasses.replace(MAIN_FAMILIES["sdxl"], lora_targets=())  # None on convolutions.
     model = trainable(family, BF16) if has_lora else family.build(BF16).train()
+    if has_checkpoints:
+        model.enable_gradient_checkpointing()
     report = patch(model)
 
     @torch.enable_grad()

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -39,7 +40,7 @@ def test_it_gives_the_stock_bits_until_the_processors_go(patch_first):
     before = forwards_of(unet.model)
     assert all(torch.equal(unet.run(x), unet.run(x, unet.stock)) for x in range(3))
     assert (unet.report.kernel_calls, unet.report.fallbacks) == (0, {UNET_FALLBACK: 3})
-    assert "Not counted: 3 calls of a UNet" in str(unet.report)
+    assert "Not counted: the stock layers in 3 calls" in str(unet.report)
     assert forwards_of(unet.model) == before
     unet.change(lambda x: x.set_attn_processor(AttnProcessor2_0()))
     unet.check()
@@ -56,12 +57,14 @@ def test_a_controlnet_too():
     assert report.fallbacks == {UNET_FALLBACK: 1}
 
 
-@pytest.mark.parametrize("why", ["one processor", "large", "a gradient"])
+@pytest.mark.parametrize("why", ["one processor", "large", "checkpoints"])
 def test_otherwise_our_kernels_run(why, monkeypatch):
     unet = UNet(customise_one if why == "one processor" else customise_all)
     if why == "large":
         monkeypatch.setattr(thresholds, "MIN_UNPLANNED_LATENTS_PER_BLOCK", 1)
-    with torch.set_grad_enabled(why == "a gradient"):
+    if why == "checkpoints":
+        unet.model.enable_gradient_checkpointing()
+    with torch.set_grad_enabled(why == "checkpoints"):
         unet.run()
     assert UNET_FALLBACK not in unet.report.fallbacks
     assert unet.report.kernel_calls > 0
@@ -99,3 +102,42 @@ def test_it_keeps_no_layer_alive():
     finally:
         gc.enable()
     unet.run()
+
+
+@pytest.mark.usefixtures("repeatable_gradients")
+def test_it_trains_with_the_stock_bits(monkeypatch):
+    monkeypatch.setattr(thresholds, "MIN_LONE_ELEMENTS", 2**25)
+    unet = UNet(customise_all)
+
+    @torch.enable_grad()
+    def gradients(model):
+        weights = list(model.requires_grad_().parameters())
+        return torch.autograd.grad(unet.run(0, model).square().sum(), weights)
+
+    torch.testing.assert_close(gradients(unet.model), gradients(unet.stock), rtol=0, atol=0)
+    assert unet.report.fallbacks[UNET_FALLBACK] == 1
+
+
+def test_a_call_on_another_thread_meanwhile_is_right_and_leaves_it_patched():
+    unet = UNet(customise_all)
+    before, expected, found = forwards_of(unet.model), unet.run(1, unet.stock), []
+
+    def interrupt(*_):
+        handle.remove()
+        with ThreadPoolExecutor(1) as other:
+            found.append(other.submit(torch.no_grad()(unet.run), 1).result())
+
+    for _ in range(3):  # Attention is taken from the second call on.
+        handle = unet.model.mid_block.register_forward_pre_hook(interrupt)
+        found.append(unet.run(1))
+    assert len(found) == 6
+    assert all(torch.equal(x, expected) for x in found)
+    assert forwards_of(unet.model) == before
+
+
+def test_with_cuda_graphs_it_falls_back_if_a_hook_rules_them_out():
+    unet = UNet(customise_all)
+    unet.model.conv_in.register_forward_hook(lambda *_: None)
+    report = patch(unet.model, cuda_graphs=True)
+    assert torch.equal(unet.run(), unet.run(0, unet.stock))
+    assert report.fallbacks == {UNET_FALLBACK: 1}

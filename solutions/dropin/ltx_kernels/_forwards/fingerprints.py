@@ -67,6 +67,7 @@ FINGERPRINTS: dict[str, tuple[str, ...]] = {
     "diffusers.models.controlnets.controlnet_z_image:select_per_token": ("768cca7e650a6e34",),
     "diffusers.models.downsampling:Downsample2D.forward": ("82a0e54b0122bdd2",),
     "diffusers.models.embeddings:apply_rotary_emb": ("82245824c8a9a389", "5f3f0959e4fcb278"),
+    "diffusers.models.modeling_utils:ModelMixin.enable_gradient_checkpointing": ("f3eeb30f193ca12c", "6b6c0e4b7d0e8e49"),
     "diffusers.models.normalization:AdaLayerNorm.forward": ("f4befc5cc2dcb9e0",),
     "diffusers.models.normalization:AdaLayerNormContinuous.forward": ("6c37ddbcd76b345b",),
     "diffusers.models.normalization:AdaLayerNormZero.forward": ("284cc8f433f908d5",),

@@ -1,8 +1,8 @@
 """Runs a small block as stock, where our Python would cost more than our fusions save.
 
 That is so in training, where our kernels are autograd Functions written in Python, and around other
-people's code, which rules a plan out. Within the block only Linears, convolutions and attention
-stay patched: they decide cheaply, and count their FLOPs for the report.
+people's code, which rules a plan out. Without other code, Linears, convolutions and attention stay
+patched within it: a plan skips their checks, and counts their FLOPs for the report.
 """
 
 import functools
@@ -17,11 +17,12 @@ from .._forwards import thresholds
 from .._forwards.dispatch import next_tier, unsupported_training_reason
 from .._forwards.interception import unsupported_context_reason
 from .._forwards.layers.fused.memory_format import Scope
-from .._forwards.layers.fused.observers import holds_other_code
+from .._forwards.layers.fused.observers import holds_other_code, holds_other_code_in_attention
 from .._forwards.layers.fused.sdpa_mode import autograd_state
 from .._forwards.replacement import Forward, with_own_code
-from .._forwards.usage import count_call
+from .._forwards.usage import USAGE, count_call
 from .._operators.autograd import NEEDS_GRADIENT
+from .stock_layers import call_with_stock_layers
 
 SMALL_IN_TRAINING = "the block is too small to gain in training"
 SMALL_WITH_OTHER_CODE = "the block is too small to gain around a hook or other code"
@@ -37,21 +38,33 @@ _fallback = _Fallback()
 
 
 @functools.cache
-def with_block_fallback(ours: Forward) -> Forward:
-    """For a block. It decides by the call alone, so both passes of a checkpoint decide alike."""
+def with_block_fallback(ours: Forward, *, saves_much: bool = False) -> Forward:
+    """For a block. It decides by the call alone, so both passes of a checkpoint decide alike.
+
+    One whose fusions `saves_much` falls back only if its attention cannot be fused.
+    """
 
     def forward(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or not (reason := _reason(block, (*args, *kwargs.values()))):
+        if is_dynamo_compiling():
             return ours(block, *args, **kwargs)
-        count_call(block, reason)
-        before, _fallback.state = _fallback.state, autograd_state()
-        try:
-            with Scope(is_open=False):
-                return type(block).forward(block, *args, **kwargs)
-        finally:
-            _fallback.state = before
+        if not (reason := _reason(block, (*args, *kwargs.values()), saves_much)):
+            return ours(block, *args, **kwargs)
+        return fall_back(block, reason, args, kwargs)
 
     return with_own_code(forward, ours)
+
+
+def fall_back(module: nn.Module, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs the stock forward, and counts the call under `reason`."""
+    count_call(module, reason)
+    keeps_layers = reason == SMALL_IN_TRAINING or _fallback.state or USAGE not in module.__dict__
+    forward = type(module).forward if keeps_layers else call_with_stock_layers
+    before, _fallback.state = _fallback.state, autograd_state()
+    try:
+        with Scope(is_open=False):
+            return forward(module, *args, **kwargs)
+    finally:
+        _fallback.state = before
 
 
 @functools.cache
@@ -66,12 +79,13 @@ def bypassed_in_fallback(ours: Forward) -> Forward:
     return with_own_code(forward, ours)
 
 
-def _reason(block: nn.Module, arguments: tuple[Any, ...]) -> str:
+def _reason(block: nn.Module, arguments: tuple[Any, ...], saves_much: bool) -> str:
     if unsupported_context_reason():
         return ""
     tensors = [x for x in arguments if type(x) is Tensor]
     if max(map(Tensor.numel, tensors), default=math.inf) >= thresholds.MIN_UNPLANNED_ELEMENTS:
         return ""
-    if unsupported_training_reason(block, *tensors) == NEEDS_GRADIENT:
-        return SMALL_IN_TRAINING
-    return SMALL_WITH_OTHER_CODE if holds_other_code(block) else ""
+    if holds_other_code_in_attention(block) if saves_much else holds_other_code(block):
+        return SMALL_WITH_OTHER_CODE
+    is_trained = not saves_much and unsupported_training_reason(block, *tensors) == NEEDS_GRADIENT
+    return SMALL_IN_TRAINING if is_trained else ""

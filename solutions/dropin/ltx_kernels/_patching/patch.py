@@ -11,6 +11,7 @@ from torch import nn
 from .._forwards import layers, models
 from .._forwards.attention_choice import choice_of
 from .._forwards.layers import text_encoders
+from .._forwards.layers.any_attention import is_attention
 from .._forwards.replacement import Forward, Replacement
 from .._forwards.usage import USAGE, Guard, Usage
 from .._operators.attention import Precision, check_precision, check_sparsity
@@ -165,6 +166,8 @@ def _fused_forward(module: nn.Module, replacement: Replacement) -> Forward:
     forward = replacement.forward
     if replacement.falls_back_if_small:
         forward = with_block_fallback(forward)
+    elif any(map(is_attention, module.children())):
+        forward = with_block_fallback(forward, saves_much=True)
     if is_unet(module):
         forward = with_unet_fallback(forward)
     if module._modules and not _changes_a_cache(type(module).forward):

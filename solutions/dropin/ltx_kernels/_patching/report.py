@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from .._forwards import usage
 from .._operators.library import wgmma_reasons
+from .block_fallback import SMALL_WITH_OTHER_CODE
 from .components import Census
 from .graphs.counts import GraphCounts
 from .unet_fallback import UNET_FALLBACK
@@ -133,8 +134,8 @@ class PatchReport:
             yield f"{share:7.1%} of {kind}"
             for reason, flops in list(self._stock(kind).items())[:_SHOWN_REASONS]:
                 yield f"{flops / total:15.1%} did not: {reason}"
-        if calls := self.fallbacks.get(UNET_FALLBACK):
-            yield f"Not counted: {calls} calls of a UNet that ran wholly as stock"
+        if calls := sum(self.fallbacks.get(x, 0) for x in (UNET_FALLBACK, SMALL_WITH_OTHER_CODE)):
+            yield f"Not counted: the stock layers in {calls} calls of a small block or UNet"
         if added := self.added:
             yield f"Added after patch, so not patched or counted (patch again): {_listed(added)}"
 

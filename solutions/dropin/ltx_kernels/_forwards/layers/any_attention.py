@@ -18,6 +18,7 @@ from ..interception import unsupported_context_reason
 from ..replacement import Recognised
 from ..usage import ATTENTION, ATTENTION_CALLS, USAGE, count, count_call
 from .fused.backends import OUR_BACKEND, chosen_backend
+from .fused.cached_signature import with_cached_signature
 from .fused.sdpa import CHOSEN, is_default_in_torch
 from .fused.sdpa_mode import SdpaMode
 
@@ -50,6 +51,7 @@ def _attention(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     backend, signature = chosen_backend(processor), None
     # The mode slows every call of torch, so it is left out where it was seen to gain nothing.
     if not is_dynamo_compiling() and _get_tracing_state() is None:
+        stock = with_cached_signature(stock)
         tensors = [x for x in (*args, *kwargs.values()) if type(x) is Tensor and not x.is_nested]
         signature = type(processor), backend, *[x.shape for x in tensors]
         usage = module.__dict__[USAGE]

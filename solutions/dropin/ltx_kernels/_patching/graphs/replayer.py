@@ -45,6 +45,8 @@ class Replayer:
         self.forward = forward
         self.counts = GraphCounts()
         self.recorder = recorder
+        #: Whether the latest call gets no graph, and would get none if it came again.
+        self.has_refused = False
         self._timestep_position = timestep_position
         self._snapshot: Snapshot | None = None  # Of the model that all graphs and failures had.
         self._graphs: OrderedDict[Hashable, Graph] = OrderedDict()
@@ -60,9 +62,11 @@ class Replayer:
 
     def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self.recorder.lock:
+            self.has_refused = False
             try:
                 return self._serve(model, args, kwargs)
             except NotCapturableError as error:
+                self.has_refused = str(error) != WARMING_UP
                 self._count_uncaptured(str(error))
         return inner_forward(model)(model, *args, **kwargs)
 

@@ -3,6 +3,7 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from ..._forwards.layers.fused.sdpa import CHOSEN
 from ..._forwards.replacement import Forward
 from ..._forwards.usage import REPLAYS, USAGE
 from ..arguments import Arguments
-from . import NoPlanError, context
+from . import NoPlanError, checkpoints, context
 from .namespaces import Namespaces
 from .plan import Plan
 from .recording import Recording
@@ -66,7 +67,10 @@ def record(
         recording = TapeRecording(inputs) if context.needs_tape() else Recording(inputs)
     except NoPlanError as error:
         return forward(block, *arguments.args, **arguments.kwargs), Refusal(str(error))
-    with recording:
+    with ExitStack() as contexts:
+        if isinstance(recording, TapeRecording):
+            contexts.enter_context(checkpoints.shown_to(recording, block))
+        contexts.enter_context(recording)
         result = forward(block, *arguments.args, **arguments.kwargs)
     counts = _counts_within(block) - before
     leaves, structure = tree_flatten(result)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..._forwards.replacement import Forward
 from ..arguments import Arguments, UnknownArgumentError
+from . import checkpoints
 from .block_state import BlockState
 from .nesting import run_nested
 from .replay import Refusal, Replay, record
@@ -60,7 +61,8 @@ def _traced(
     """Runs the forward. A plan within it would hide code from the trace."""
     trace, attributes = StockTrace(state.code_owners), _attributes_of(arguments.tensors)
     traced = functools.partial(trace.run, forward)
-    result = run_nested(traced, block, arguments, covers=True, settles=True)
+    with checkpoints.shown_to(trace, block):
+        result = run_nested(traced, block, arguments, covers=True, settles=True)
     if trace.fault:
         return result, Refusal(trace.fault)
     if not trace.code.are_unchanged() or not _is_same(state.weights(block), weights):

@@ -6,9 +6,11 @@ changes torch's settings. This takes a call of its own, since other code may eve
 recording, as flex_attention does.
 """
 
+import contextlib
 import functools
 import gc
 import sys
+from collections.abc import Iterator
 from types import CodeType, FrameType, MappingProxyType, ModuleType
 from typing import Any
 
@@ -17,6 +19,7 @@ from torch import Tensor, nn
 
 from ..._forwards.replacement import Forward
 from .block_state import LIBRARIES, OURS
+from .checkpoints import Checkpoint
 from .namespaces import Namespaces
 
 _STOCK, _HARMLESS, _LIBRARY, _FOREIGN = range(4)
@@ -59,6 +62,12 @@ def _is_harmless(function: Any) -> bool:
     )
 
 
+def _pack_hook() -> object:
+    """Autograd calls a checkpoint's hook in a replay too, so what that runs does not count."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks and getattr(hooks[0], "__code__", None)
+
+
 class StockTrace:
     def __init__(self, code_owners: set[object]) -> None:
         self._owners = {*code_owners, torch, nn.functional, Tensor}
@@ -67,10 +76,8 @@ class StockTrace:
         self.code = Namespaces(self._owners)
         #: Why a plan would not do all that the code did, or "".
         self.fault = ""
-        # Autograd calls a checkpoint's hook in a replay too, so what that runs does not count.
-        hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-        self._pack_hook = hooks and getattr(hooks[0], "__code__", None)
-        self._is_packing = False
+        self._pack_hook = _pack_hook()
+        self._is_packing = self._is_in_checkpoint_code = False
 
     def run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if sys.getprofile() is not None:  # One in C could not be put back.
@@ -87,10 +94,23 @@ class StockTrace:
             if collects:
                 gc.enable()
 
+    @contextlib.contextmanager
+    def unobserved(self, is_in_checkpoint_code: bool = True) -> Iterator[None]:
+        before = self._is_in_checkpoint_code, self._pack_hook
+        self._is_in_checkpoint_code, self._pack_hook = is_in_checkpoint_code, _pack_hook()
+        try:
+            yield
+        finally:
+            self._is_in_checkpoint_code, self._pack_hook = before
+
+    def first_pass(self, _checkpoint: Checkpoint, module: nn.Module, args: tuple[Any, ...]) -> Any:
+        with self.unobserved(False):
+            return module(*args)
+
     def _see(self, frame: FrameType, event: str, function: Any) -> None:
         if frame.f_code is self._pack_hook:
             self._is_packing = event != "return"
-        if self._is_packing:
+        if self._is_packing or self._is_in_checkpoint_code:
             return
         if event == "call" and frame.f_code is not _IS_TENSOR:
             file, caller = _file_of(frame), _file_of(frame.f_back)

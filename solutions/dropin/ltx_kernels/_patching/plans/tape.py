@@ -5,18 +5,22 @@ autograd Functions among them. Its replay skips all decisions, and builds the sa
 Python function with a line for each call, since a loop over the calls is slower than stock code.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._C._dynamo.guards import TensorGuards
-from torch.utils._pytree import tree_any
+from torch.utils._pytree import tree_any, tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._forwards.interception import RecordingMode
 from ..._operators.autograd import one_step_recorder
 from . import NoPlanError
+from .checkpoints import Checkpoint
+from .tape_source import FunctionSource
 from .value_dependence import ValueDependence
 
 #: Their answers follow from the layouts of the inputs, which every replay checks.
@@ -48,11 +52,10 @@ class TapeRecording(RecordingMode):
         self._values = ValueDependence()
         self._guards = TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._parameters = [f"t{place}" for place in range(len(inputs))]
-        self._names = WeakIdKeyDictionary(dict(zip(inputs, self._parameters, strict=True)))
+        self._names: Any = WeakIdKeyDictionary(dict(zip(inputs, self._parameters, strict=True)))
         self._count = len(inputs)
         self._constants: dict[str, Any] = {}
-        self._lines: list[str] = []
-        self._last_use: dict[str, int] = {}
+        self._function = FunctionSource()
         self._is_inside_step = False
         self._fault = "one tensor is two of its inputs" if len(self._names) < len(inputs) else ""
 
@@ -70,26 +73,49 @@ class TapeRecording(RecordingMode):
 
     def plan(self, results: Sequence[Tensor]) -> Tape:
         """Raises NoPlanError if the calls are not all that the forward did."""
-        ending = f"return {self._source(list(results))}"
+        lines = self._function.lines("replay", self._parameters, self._source(list(results)))
         if fault := self._fault or self._values.fault:
             raise NoPlanError(fault)
-        for name, at in self._last_use.items():
-            if at < len(self._lines):
-                self._lines[at] += f"; del {name}"
-        head = f"def replay({', '.join(self._parameters)}):"
         made: dict[str, Any] = {}
-        exec("\n ".join((head, *self._lines, ending)), self._constants, made)
+        exec("\n".join(lines), self._constants, made)
         return Tape(self._guards, made["replay"])
+
+    @contextlib.contextmanager
+    def unobserved(self, is_inside_step: bool = True) -> Iterator[None]:
+        before, self._is_inside_step = self._is_inside_step, is_inside_step
+        try:
+            yield
+        finally:
+            self._is_inside_step = before
+
+    def first_pass(self, checkpoint: Checkpoint, module: nn.Module, args: tuple[Any, ...]) -> Any:
+        """The module's calls become an inner function, which serves both passes."""
+        given = list(dict.fromkeys(self._source(x) for x in args if isinstance(x, Tensor)))
+        outer, inner = self._function, FunctionSource()
+        # A step such as `contiguous` may return an outer tensor, whose new name holds only within.
+        names = self._names
+        self._function, self._names = inner, ChainMap(WeakIdKeyDictionary(), names)
+        try:
+            with self.unobserved(False):
+                result = module(*args)
+            tensors = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
+            results = list(map(self._source, tensors))
+        finally:
+            self._function, self._names = outer, names
+        names.update(zip(tensors, results, strict=True))
+        # Defaults keep the weights for the second pass, after the outer function has let them go.
+        kept = [f"{x}={outer.use(x)}" for x in inner.free_names() if x not in given]
+        returned = f"[{', '.join(results)}]"
+        call = f"{self._source(checkpoint)}({', '.join(['passes', *given])})"
+        lines = [*inner.lines("passes", given + kept, returned), f"{returned} = {call}; del passes"]
+        outer.add(lines, [x for x in results if x not in inner.free_names()])
+        return result
 
     def _run(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._is_inside_step:
             return function(*args, **kwargs)
-        self._is_inside_step = True
-        try:
-            with self._values:
-                result = function(*args, **kwargs)
-        finally:
-            self._is_inside_step = False
+        with self.unobserved(), self._values:
+            result = function(*args, **kwargs)
         name, is_several = getattr(function, "__name__", ""), isinstance(result, tuple | list)
         if name in _QUERIES and not isinstance(result, Tensor):
             return result
@@ -102,15 +128,15 @@ class TapeRecording(RecordingMode):
         # As a dict, since a name may be one that Python reserves, such as `from`.
         if keywords := ", ".join(f"{x!r}: {self._source(y)}" for x, y in kwargs.items()):
             given.append(f"**{{{keywords}}}")
-        targets = ", ".join(map(self._new_name, results))
+        names = list(map(self._new_name, results))
+        targets = f"[{', '.join(names)}]" if is_several else names[0]
         call = f"{self._source(function)}({', '.join(given)})"
-        self._lines.append(f"[{targets}] = {call}" if is_several else f"{targets} = {call}")
+        self._function.add([f"{targets} = {call}"], names)
         return result
 
     def _new_name(self, result: object) -> str:
         name = f"t{self._count}"
         self._count += 1
-        self._last_use[name] = len(self._lines)
         if isinstance(result, Tensor):
             self._names[result] = name
         return name
@@ -121,8 +147,7 @@ class TapeRecording(RecordingMode):
             items = "".join(f"{self._source(x)}," for x in value)
             return f"({items})" if type(value) is tuple else f"[{items}]"
         if isinstance(value, Tensor) and value in self._names:
-            name: str = self._names[value]
-            self._last_use[name] = len(self._lines)
+            name = self._function.use(self._names[value])
         elif not tree_any(torch.is_tensor, value):
             name = f"c{len(self._constants)}"
             self._constants[name] = value

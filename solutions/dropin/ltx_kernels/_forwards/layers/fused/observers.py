@@ -43,6 +43,20 @@ def holds_other_code(module: nn.Module, skipped_class: str = "") -> bool:
     return False
 
 
+def holds_other_code_in_attention(block: nn.Module) -> bool:
+    """Leaves out a hook on an attention module itself, which can still have a plan beneath that."""
+    children: list[Any] = [x for x in block._modules.values() if x is not None]
+    return any(
+        _has_other_processor(x) or holds_other_code(x)
+        for x in children
+        if "processor" in x.__dict__ or "processor" in x._modules
+    )
+
+
+def _has_other_processor(module: Any) -> bool:
+    return "processor" in module.__dict__ and not _is_from_library(type(module.processor))
+
+
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_from_library(kind: type) -> bool:
     """Whether the code of a class of modules, processors or hooks is from one of _LIBRARIES."""
@@ -52,15 +66,12 @@ def _is_from_library(kind: type) -> bool:
 
 def runs_other_code(module: Any) -> bool:
     """Like `is_observed`, but leaves out the modules within it."""
-    if module._forward_hooks or module._forward_pre_hooks:
-        return True
-    attributes = module.__dict__
-    if "processor" in attributes and not _is_from_library(type(module.processor)):
+    if module._forward_hooks or module._forward_pre_hooks or _has_other_processor(module):
         return True
     # Quantisers bring Linears of their own.
     if not _is_from_library(type(module)) and not isinstance(module, nn.Linear):
         return True
-    return "forward" in attributes and not (
+    return "forward" in module.__dict__ and not (
         _is_own(module, module.forward) or _has_only_known_hooks(module)
     )
 

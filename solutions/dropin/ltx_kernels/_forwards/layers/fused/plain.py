@@ -37,7 +37,7 @@ def only_runs(module: nn.Module, forward: object) -> bool:
 
 def only_runs_own_forward(module: Any) -> bool:
     """Whether calling `module` would run no hook, and its class's forward or ours for that."""
-    is_patched = USAGE in module.__dict__
+    is_patched = USAGE in module.__dict__ and "forward" in module.__dict__  # See stock_layers.py.
     return only_runs(module, getattr(module, USAGE).forward if is_patched else type(module).forward)
 
 
