@@ -6,8 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from ..dispatch import dispatch_call, stock_forward
+from ..layers.fused.borders import Bordered, border_between
 from ..layers.fused.convolutions import convolve, fits_residual, groups_of
-from ..layers.fused.image_norms import group_norm_and_activation
+from ..layers.fused.image_norms import (
+    group_norm_and_activation,
+    is_idle_dropout,
+    is_our_group_norm,
+    is_our_silu,
+)
 from ..layers.fused.images import add_skip, channels_last, unsupported_video_reason
 from ..layers.fused.kernel_convolution import KernelConvolution, read_convolution
 from ..layers.fused.memory_format import channels_last_inside
@@ -59,18 +65,38 @@ def _causal_convolution(layer: Any, hidden_states: Tensor) -> Any:
 def _resnet(block: Any, hidden_states: Tensor) -> Tensor:
     skip, activation, statistics = channels_last(hidden_states), block.nonlinearity, None
     hidden = group_norm_and_activation(block.norm1, activation, skip)
-    if (first := _read_child(block.conv1, hidden)) is None:
+    first, second = _read_child(block.conv1, hidden), _read_child(block.conv2, hidden)
+    if first is None:
         hidden = block.conv1(hidden)
-    else:
+    elif (bordered := _border_for(block, first, hidden, second)) is None:
         hidden, statistics = first.run_before_group_norm(hidden, groups_of(block.norm2))
+    else:
+        statistics = first.run_before_group_norm(
+            hidden, groups_of(block.norm2), out=bordered.inside
+        )[1]
+        hidden, second = bordered.fill(), bordered.unpadded_reader()
+        del bordered
     hidden = group_norm_and_activation(block.norm2, activation, hidden, statistics=statistics)
     hidden = block.dropout(hidden)
     if block.conv_shortcut is not None:
         skip = block.conv_shortcut(skip)
-    second = _read_child(block.conv2, hidden)
     if second is not None and fits_residual(second, hidden, skip):
         return second.run(hidden, residual=skip)
     return add_skip(block, skip, block.conv2(hidden) if second is None else second.run(hidden))
+
+
+def _border_for(
+    block: Any, first: KernelConvolution, video: Tensor, second: KernelConvolution | None
+) -> Bordered | None:
+    """The norm must take its statistics from `first`, or it would count the border too."""
+    if not (
+        first.leaves_statistics(video, groups_of(block.norm2))
+        and is_our_silu(block.nonlinearity)
+        and is_idle_dropout(block.dropout)
+    ):
+        return None
+    bordered = border_between(first, video, second)
+    return bordered if bordered and is_our_group_norm(block.norm2, bordered.whole) else None
 
 
 @channels_last_inside(_unsupported_call_reason, None)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..dispatch import dispatch_call
+from ..layers.fused.borders import border_between
 from ..layers.fused.convolutions import Unbiased, convolve_unbiased, fits_residual, with_bias
 from ..layers.fused.frames import NormAndSilu, repeat_ends
 from ..layers.fused.images import (
@@ -169,7 +170,13 @@ def fused_resnet(
         return None
     dispatch_call(block.conv1, "")
     dispatch_call(block.conv2, "")
-    hidden = first.run(norm1.run(video), norm=norm2)
+    if (bordered := border_between(first, video, second)) is None:
+        hidden = first.run(norm1.run(video), norm=norm2)
+    else:
+        first.run(norm1.run(video), norm=norm2 if first.fuses_norm() else None, out=bordered.inside)
+        hidden, second = bordered.fill(), bordered.unpadded_reader()
+        if not first.fuses_norm():
+            norm2.run(hidden, out=hidden)
     skip = _shortcut(block, video)
     if fits_residual(second, hidden, skip):
         return second.run(hidden, residual=skip)

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from ...._operators.group_norm import channel_rmsnorm
-from .image_norms import fits_channels, is_our_silu
+from .image_norms import fits_channels, is_idle_dropout, is_our_silu
 from .images import can_assemble, channels_last, copy_pixels, empty_channels_last
-from .plain import is_plain
 
 
 class NormAndSilu(NamedTuple):
@@ -23,12 +22,9 @@ class NormAndSilu(NamedTuple):
 
     def can_replace(self, activation: Any, dropout: Any, video: Tensor, channels: int = 0) -> bool:
         """Whether `run` also does the work of these modules. See `fits_channels` for the last."""
-        drops = dropout is not None and (
-            not is_plain(dropout, torch.nn.Dropout) or (dropout.training and dropout.p > 0)
-        )
         operands = (self.weight, self.add, self.scale, self.shift)
         return (
-            not drops
+            is_idle_dropout(dropout)
             and is_our_silu(activation)
             and fits_channels(video, *operands, channels=channels)
         )

@@ -7,12 +7,28 @@ from torch import Tensor, nn
 from ...._operators.convolution import STATISTICS_CHANNELS
 from ...._operators.group_norm import group_norm
 from .images import add_per_channel, channels_last
-from .plain import is_ours, unsupported_operands_reason
+from .plain import is_ours, is_plain, unsupported_operands_reason
 
 
 def is_our_silu(activation: Any) -> bool:
     """Whether a kernel may do the work of `activation` by applying SiLU."""
     return type(activation) is nn.SiLU and is_ours(activation)
+
+
+def is_idle_dropout(dropout: Any) -> bool:
+    """Whether `dropout` is None, or would return its input."""
+    return dropout is None or (
+        is_plain(dropout, nn.Dropout) and not (dropout.training and dropout.p > 0)
+    )
+
+
+def is_our_group_norm(norm: Any, input: Tensor) -> bool:
+    """Whether our kernel may stand in for `norm(input)`."""
+    return (
+        type(norm) is nn.GroupNorm
+        and is_ours(norm)
+        and not unsupported_group_norm_reason(norm, input)
+    )
 
 
 def unsupported_group_norm_reason(norm: Any, input: Tensor) -> str:
@@ -51,12 +67,7 @@ def group_norm_and_activation(
 
     `statistics` are those of `images`, which then have no addends.
     """
-    if (
-        type(norm) is nn.GroupNorm
-        and is_ours(norm)
-        and not unsupported_group_norm_reason(norm, images)
-        and fits_channels(images, bias, embedding)
-    ):
+    if is_our_group_norm(norm, images) and fits_channels(images, bias, embedding):
         has_silu = is_our_silu(activation)
         settings = (norm.num_groups, norm.weight, norm.bias, norm.eps)
         usable = statistics if takes_statistics(norm.num_channels, norm.num_groups) else None

@@ -96,27 +96,34 @@ class KernelConvolution(NamedTuple):
     ) -> Tensor:
         """The layer's channels-last result, plus `residual`, and then through `norm`."""
         fused = None
-        if norm is not None and self._has_vectors() and self.weight.shape[0] <= MAX_NORM_CHANNELS:
+        if norm is not None and self.fuses_norm():
             fused = PixelNorm(norm.weight, norm.eps, norm.scale, norm.shift, norm.clamp)
         result, _ = self._run(input, Operands(self.bias, cache, None, residual, fused), False, out)
         return result if norm is None or fused is not None else norm.run(result, out=result)
 
     def run_before_group_norm(
-        self, input: Tensor, groups: int, add: Tensor | None = None, residual: Tensor | None = None
+        self,
+        input: Tensor,
+        groups: int,
+        add: Tensor | None = None,
+        residual: Tensor | None = None,
+        out: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """The result plus both addends; and its statistics, if they help so many `groups`."""
+        is_wanted = self.leaves_statistics(input, groups)
+        return self._run(input, Operands(self.bias, None, add, residual), is_wanted, out)
+
+    def leaves_statistics(self, input: Tensor, groups: int) -> bool:
         channels = self.weight.shape[0]
-        elements = (
-            input.shape[0]
-            * channels
-            * math.prod(self.geometry.output_size(input.shape, self.weight.shape))
-        )
-        is_wanted = (
+        pixels = math.prod(self.geometry.output_size(input.shape, self.weight.shape))
+        return (
             self._has_vectors()
             and takes_statistics(channels, groups)
-            and elements >= thresholds.MIN_STATISTICS_ELEMENTS
+            and input.shape[0] * channels * pixels >= thresholds.MIN_STATISTICS_ELEMENTS
         )
-        return self._run(input, Operands(self.bias, None, add, residual), is_wanted, None)
+
+    def fuses_norm(self) -> bool:
+        return self._has_vectors() and self.weight.shape[0] <= MAX_NORM_CHANNELS
 
     def _has_vectors(self) -> bool:
         return self.weight.shape[0] % VECTOR == 0 and self.weight.shape[0] > VECTOR
