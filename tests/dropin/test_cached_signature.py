@@ -49,3 +49,16 @@ def test_the_signature_is_asked_once(name, monkeypatch):
     monkeypatch.setattr(inspect, "signature", asked.append)
     assert torch.equal(attn(x, scale=2), 2 * x)
     assert not asked
+
+
+def test_a_processor_that_is_reloaded_in_place_gets_its_new_keyword():
+    class Edited:
+        def __call__(self, attn, hidden_states, *_args, scale=1, **_kwargs):
+            return scale * hidden_states
+
+    attn, x = randomised(MODULES["Attention"]()), drawing()(1, 2, 8)
+    attn.set_processor(Edited())
+    patch(attn)
+    attn(x, scale=2)
+    Edited.__call__.__code__ = Shifting.__call__.__code__
+    assert torch.equal(attn(x, shift=3), 3 + x)

@@ -118,6 +118,23 @@ def test_a_checkpoint_of_the_users_is_given_modules_and_the_blocks_get_tapes():
     assert report.plan_replays - before >= resnets
 
 
+@torch.enable_grad()
+def test_a_lora_scale_that_ends_before_the_second_pass_gives_the_stock_gradients_in_every_call():
+    family = MAIN_FAMILIES["sdxl"]
+
+    def gradient(unet):
+        output = unet(**family.make_inputs(drawing()), cross_attention_kwargs={"scale": 0.5})
+        adapters = [x for x in unet.parameters() if x.requires_grad]
+        return torch.cat([x.flatten() for x in torch.autograd.grad(output[0].sum(), adapters)])
+
+    stock = trainable(family, torch.float32)
+    stock.enable_gradient_checkpointing()
+    model, expected = copy.deepcopy(stock), gradient(stock)
+    patch(model)
+    for _ in range(CALLS_TO_REPLAY + 1):
+        assert (gradient(model) - expected).norm() < 1e-3 * expected.norm()
+
+
 def test_a_checkpoint_may_rename_a_tensor_that_is_needed_after_it():
     def keep_and_double(x):
         return 2 * x.contiguous()

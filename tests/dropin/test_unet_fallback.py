@@ -1,6 +1,7 @@
 """A small UNet whose blocks mostly hold other code runs wholly as stock, and stays patched."""
 
 import gc
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -133,6 +134,20 @@ def test_a_call_on_another_thread_meanwhile_is_right_and_leaves_it_patched():
     assert len(found) == 6
     assert all(torch.equal(x, expected) for x in found)
     assert forwards_of(unet.model) == before
+
+
+def test_threads_may_share_it_from_its_first_call_on():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        for _ in range(6):
+            unet = UNet(customise_all)
+            with ThreadPoolExecutor(3) as threads:
+                found = list(threads.map(torch.no_grad()(unet.run), [0] * 12))
+            expected = [unet.run(0, unet.stock)] * 12
+            torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def test_with_cuda_graphs_it_falls_back_if_a_hook_rules_them_out():

@@ -76,7 +76,7 @@ class _Layers:
         """For each attention module: its calls that ran our kernel, and all of them."""
         return [
             (x.get((ATTENTION_CALLS, ""), 0), sum(x[key] for key in x if key[0] == ATTENTION_CALLS))
-            for x in self._counts
+            for x in map(dict, self._counts)  # Another thread may add a key.
         ]
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -105,7 +105,7 @@ class Snapshot:
             children: Any = ()
             if isinstance(value, dict):
                 (self._dicts if value else self._empty).append(value)
-                children = [item for name, item in value.items() if name not in _BOOKKEEPING]
+                children = [item for name, item in dict(value).items() if name not in _BOOKKEEPING]
                 if attributes := config_attributes(value):
                     children.append(attributes)
             elif isinstance(value, list | set | tuple | deque):

@@ -96,7 +96,7 @@ class BlockState:
 
     def _watch_attributes(self, holder: object, allowed: tuple[str, ...]) -> None:
         self._containers.watch(vars(holder))
-        for name, value in vars(holder).items():
+        for name, value in vars(holder).copy().items():
             if name in MEMBERS:
                 # A copy would keep a module or a weight alive after it has been replaced.
                 (self._members.append if value else self._containers.watch)(value)

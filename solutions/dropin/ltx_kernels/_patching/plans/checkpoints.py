@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from ..._forwards.mirroring import locate, unsupported_function_reason
+from ..components import is_unet
 
 #: It defines the checkpoint that serves unless the user gives another, which may do anything.
 MIRRORED = "diffusers.models.modeling_utils:ModelMixin.enable_gradient_checkpointing"
@@ -33,8 +34,11 @@ class Listener(Protocol):
 
 @contextlib.contextmanager
 def shown_to(listener: Listener, block: nn.Module) -> Iterator[None]:
-    """For the checkpoints that the modules of `block` take on this thread."""
-    states = map(vars, block.modules()) if torch.is_grad_enabled() else ()
+    """For the checkpoints that the modules of a UNet take on this thread.
+
+    The trace of a part would not see what the UNet changes for its forward pass alone.
+    """
+    states = map(vars, block.modules()) if torch.is_grad_enabled() and is_unet(block) else ()
     swaps = [
         (state, stock, functools.partial(_shown, listener, threading.get_ident(), stock))
         for state in states

@@ -26,8 +26,10 @@ class Containers:
             self._empty.append(container)
             return
         self._live.append(container)
-        self._copies.append(dict(container) if isinstance(container, dict) else container.copy())
-        for key, value in _entries_of(container):
+        # Loops go over copies, since a call on another thread may add or remove an entry.
+        copy = dict(container) if isinstance(container, dict) else container.copy()
+        self._copies.append(copy)
+        for key, value in _entries_of(copy):
             if type(value) in _NUMBERS:
                 self._numbers.add(container, key, type(value))
             elif any(type(x) in _NUMBERS for _, x in _entries_of(value)):
@@ -64,5 +66,5 @@ class _Entries:
 
 def _entries_of(value: Any) -> Any:
     if isinstance(value, dict):
-        return value.items()
+        return dict(value).items()
     return enumerate(value) if isinstance(value, list) else ()

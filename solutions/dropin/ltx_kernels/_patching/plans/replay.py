@@ -95,7 +95,7 @@ def _counts_within(block: nn.Module) -> Counter[tuple[str, str]]:
     total: Counter[tuple[str, str]] = Counter()
     for module in block.modules():
         if usage := vars(module).get(USAGE):
-            total.update(usage.counts)
+            total.update(usage.counts.copy())  # Another thread may add a key.
     return total
 
 

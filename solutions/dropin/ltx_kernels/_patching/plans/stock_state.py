@@ -59,7 +59,7 @@ class StockState(BlockState):
         return self._describe_object(module, _IGNORED | ignored), of_processor, *members
 
     def _describe_object(self, holder: object, ignored: set[str] | frozenset[str]) -> object:
-        pairs = vars(holder).items()
+        pairs = vars(holder).copy().items()
         return type(holder), *[(x, self._describe(y)) for x, y in pairs if x not in ignored]
 
     def _describe(self, value: Any, depth: int = 0) -> object:

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from ..._forwards.replacement import Forward
 from .block_state import LIBRARIES, OURS
 from .checkpoints import Checkpoint
+from .containers import Containers
 from .namespaces import Namespaces
 
 _STOCK, _HARMLESS, _LIBRARY, _FOREIGN = range(4)
@@ -78,6 +79,8 @@ class StockTrace:
         self.fault = ""
         self._pack_hook = _pack_hook()
         self._is_packing = self._is_in_checkpoint_code = False
+        #: The attributes of the modules within checkpoints, as their first passes found them.
+        self._checkpointed = Containers()
 
     def run(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if sys.getprofile() is not None:  # One in C could not be put back.
@@ -93,6 +96,10 @@ class StockTrace:
             sys.setprofile(None)
             if collects:
                 gc.enable()
+            # diffusers undoes a LoRA's scale after the forward. A tape's second pass would keep it.
+            if not self._checkpointed.are_unchanged():
+                self.fault = self.fault or "a module changes between the passes of its checkpoint"
+            self._checkpointed = Containers()
 
     @contextlib.contextmanager
     def unobserved(self, is_in_checkpoint_code: bool = True) -> Iterator[None]:
@@ -104,6 +111,10 @@ class StockTrace:
             self._is_in_checkpoint_code, self._pack_hook = before
 
     def first_pass(self, _checkpoint: Checkpoint, module: nn.Module, args: tuple[Any, ...]) -> Any:
+        for attributes in map(vars, module.modules()):
+            for value in (attributes, *attributes.values()):
+                if isinstance(value, dict | list | set):
+                    self._checkpointed.watch(value)
         with self.unobserved(False):
             return module(*args)
 

@@ -7,7 +7,7 @@ and whose processors we must call as they are.
 import functools
 import inspect
 import weakref
-from types import FunctionType, MethodType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from ...replacement import Forward
 
 #: By a processor's `__call__`.
-_signatures: weakref.WeakKeyDictionary[FunctionType, inspect.Signature]
+_signatures: weakref.WeakKeyDictionary[FunctionType, tuple[CodeType, inspect.Signature]]
 _signatures = weakref.WeakKeyDictionary()
 
 
@@ -42,9 +42,10 @@ def _signature(method: Any) -> inspect.Signature:
     # A decorator leaves attributes, from which `inspect` may read another signature.
     if type(function) is not FunctionType or function.__dict__:
         return inspect.signature(method)
-    if (found := _signatures.get(function)) is None:
-        found = _signatures[function] = inspect.signature(method)
-    return found
+    found = _signatures.get(function)
+    if found is None or found[0] is not function.__code__:  # IPython's autoreload replaces that.
+        found = _signatures[function] = function.__code__, inspect.signature(method)
+    return found[1]
 
 
 _INSPECT = SimpleNamespace(**vars(inspect) | {"signature": _signature})
