@@ -374,6 +374,18 @@ def test_views_copies_and_steps_in_python_at_any_offset(seed):
         plan.replay([each.contiguous() for each in inputs(seed)])
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.float16, torch.float32, torch.int32])
+def test_a_product_with_a_number_has_the_same_bits_and_stays_in_the_program(dtype):
+    def function(x):
+        return [torch.cat([x, x * 0.8]) * 1e-3]
+
+    first, second = ((100 * drawing(seed=seed)(4, 8)).to(dtype) for seed in range(2))
+    plan = recorded(function, first)
+    for _ in range(2):
+        torch.testing.assert_close(plan.replay([second]), function(second), rtol=0, atol=0)
+    assert bool(plan._stages) != dtype.is_floating_point
+
+
 def test_a_step_in_python_does_not_raise_the_peak():
     def function(x):
         narrow = (x.repeat(4) + 1)[: len(x)] * x  # The stable ABI cannot pass the 1.

@@ -25,7 +25,8 @@ class Plan:
     def __init__(self, recording: Recording, returned: Sequence[Tensor]) -> None:
         """Raises NoPlanError if the steps are not all that the forward did."""
         steps, results = recording.steps, recording.finish(returned)
-        self._spare = [None] * (len(recording.layouts) - recording.input_count)
+        others = range(recording.input_count, len(recording.layouts))
+        self._spare = list(map(recording.constants.get, others))
         # By register: the last step that reads or makes it. Returning counts as one more step.
         last = {x: at for at, step in enumerate(steps) for x in (*_read_by(step), *step.results)}
         last |= {operand.register: len(steps) for operand in results}

@@ -53,6 +53,8 @@ class Recording(TorchDispatchMode):
         #: Of each register. The first hold the inputs.
         self.layouts: list[Layout] = []
         self.input_count = len(inputs)
+        #: The registers that hold the same tensor in every replay.
+        self.constants: dict[int, Tensor] = {}
         self._fault = ""
         # By storage and dtype: a register, and its tensor's offset. Weak, so that memory is freed.
         self._homes: weakref.WeakKeyDictionary[UntypedStorage, dict[torch.dtype, tuple[int, int]]]
@@ -123,6 +125,9 @@ class Recording(TorchDispatchMode):
             arguments = [Operand(copy), source, False]
             self.steps.append(Step(_aten.copy_.default, arguments, [self._add(result)]))
         else:
+            if operator is _aten.mul.Tensor and _can_stand_for_a_tensor(*args):
+                factor = torch.tensor(args[1], dtype=torch.float64, device="cpu")
+                self.constants[self._add(factor)] = given["other"] = factor
             arguments = [self._argument(value) for value in given.values()]
             self.steps.append(Step(operator, arguments, [self._add(x) for x in results]))
 
@@ -150,3 +155,12 @@ class Recording(TorchDispatchMode):
         if isinstance(value, Tensor):
             return self._operand(value)
         return [self._argument(x) for x in value] if isinstance(value, list | tuple) else value
+
+
+def _can_stand_for_a_tensor(values: Any, factor: Any) -> bool:
+    """A program cannot pass a number for a tensor, and each further LoRA scales every Linear.
+
+    torch makes the number a double on the CPU too. Neither changes the dtype of such `values`.
+    """
+    is_floats = isinstance(values, Tensor) and values.is_floating_point() and values.dim() > 0
+    return is_floats and type(factor) is float
