@@ -24,12 +24,15 @@ from families.flux import FLUX
 from families.ltx import LTX
 from families.sdxl import SDXL
 from ltx_kernels import patch, quantize, unpatch
+from ltx_kernels._forwards import thresholds
+from ltx_kernels._patching.block_fallback import SMALL_WITH_OTHER_CODE
 from ltx_kernels._patching.graphs import NotCapturableError, installing
 from ltx_kernels._patching.graphs.call import Call
 from ltx_kernels._patching.graphs.replayer import MAX_GRAPHS, WARMING_UP
 from ltx_kernels._patching.graphs.warm_up import WarmUpTracer
 from taped_graphs import TapeRecorder
 from target import DEVICE, ON_GPU
+from test_block_fallback import with_own_processors
 from test_customised import halved
 
 CALLS_TO_REPLAY = 3  # One warms up, and one captures.
@@ -772,3 +775,15 @@ def test_a_quantised_model_is_replayed_and_follows_a_fused_lora():
         for each in (model, plain):
             each.single_transformer_blocks[0].proj_out.weight.data += 0.05
         assert not torch.equal(family.run(plain, dtype), expected)
+
+
+@pytest.mark.parametrize("family", [UNET, FLUX], ids=["unet", "flux"])
+def test_blocks_that_leave_our_kernels_for_a_users_processor_are_replayed(family, monkeypatch):
+    monkeypatch.setattr(thresholds, "MIN_UNPLANNED_ELEMENTS", 2**20)
+    monkeypatch.setattr(thresholds, "MIN_UNPLANNED_LATENTS_PER_BLOCK", 2**20)
+    model = with_own_processors(family.build())
+    expected, report = family.run(model), patch(model, cuda_graphs=True)
+    found = [family.run(model) for _ in range(CALLS_TO_REPLAY)][-1]
+    assert report.fallbacks[SMALL_WITH_OTHER_CODE] > 0
+    assert (report.graphs[""].replays, report.graphs[""].uncaptured) == (1, {WARMING_UP: 1})
+    assert relative_error(found, expected) < FP32_BOUND

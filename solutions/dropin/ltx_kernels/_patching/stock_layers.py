@@ -32,15 +32,17 @@ def call_with_stock_layers(module: nn.Module, /, *args: Any, **kwargs: Any) -> A
     Attention may be large even where its input is small. So it stays patched until a call with
     these shapes has shown that our kernel does not take it.
     """
-    usage = module.__dict__[USAGE]
-    if torch.is_grad_enabled() or is_training():
-        return _layers_of(module, "in training").run(module, args, kwargs)
+    usage, may_train = module.__dict__[USAGE], torch.is_grad_enabled() or is_training()
+    layers = usage.decisions.get((_Layers, may_train))
+    if layers is None or not layers.are_current():
+        layers = _Layers(module, may_train)
+    if may_train:
+        return layers.run(module, args, kwargs, with_attention=False)
     shapes = _Layers, *[x.shape for x in (*args, *kwargs.values()) if type(x) is Tensor]
     if usage.decisions.get(shapes):
-        return _layers_of(module, "all").run(module, args, kwargs)
-    layers = _layers_of(module, "all but attention")
+        return layers.run(module, args, kwargs, with_attention=True)
     before = layers.attention_calls()
-    result = layers.run(module, args, kwargs)
+    result = layers.run(module, args, kwargs, with_attention=False)
     # One that has counted nothing is compiled, and would be again if its forward changed.
     pairs = zip(layers.attention_calls(), before, strict=True)
     usage.remember(shapes, all(new[0] == old[0] and new[1] > old[1] for new, old in pairs))
@@ -50,21 +52,21 @@ def call_with_stock_layers(module: nn.Module, /, *args: Any, **kwargs: Any) -> A
 class _Layers:
     """Those that run our forward directly. A module that is added later keeps whatever it has."""
 
-    def __init__(self, module: nn.Module, which: str) -> None:
+    def __init__(self, module: nn.Module, may_train: bool) -> None:
         found = {x: vars(x).get("forward") for x in module.modules() if USAGE in vars(x)}
         del found[module]
-        attentions = list(filter(is_attention, found))
-        taken = {
-            "all": found,
-            "all but attention": found.keys() - attentions,
-            "in training": [x for x in found if isinstance(x, _STOCK_IN_TRAINING)],
-        }[which]
-        layers = [x for x in taken if is_bound_by_us(found[x])]
+        layers = [
+            x
+            for x, forward in found.items()
+            if is_bound_by_us(forward)
+            and (isinstance(x, _STOCK_IN_TRAINING) if may_train else not is_attention(x))
+        ]
         self._states, self._forwards = list(map(vars, layers)), [found[x] for x in layers]
+        attentions = list(filter(is_attention, found))
         self._counts = [vars(x)[USAGE].counts for x in attentions]
-        self._attentions = [weakref.ref(x) for x in attentions if x in layers]
+        self._attentions = list(map(weakref.ref, attentions))
         if None not in found.values():  # Or another call has taken some.
-            cache, key = vars(module)[USAGE].decisions, (_Layers, which)
+            cache, key = vars(module)[USAGE].decisions, (_Layers, may_train)
             # A layer's attributes hold its weights, so they must go when it does.
             self._deaths = [weakref.ref(x, lambda _: cache.pop(key, None)) for x in layers]
             cache[key] = self
@@ -79,22 +81,32 @@ class _Layers:
             for x in map(dict, self._counts)  # Another thread may add a key.
         ]
 
-    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(
+        self,
+        module: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        *,
+        with_attention: bool,
+    ) -> Any:
         """The loops over all layers run in C."""
-        quicker = [
-            (x.__dict__, MethodType(with_cached_signature(type(x).forward), x))
-            for each in self._attentions
-            if (x := each()) is not None
+        swaps = [
+            (x.__dict__, ours, MethodType(with_cached_signature(type(x).forward), x))
+            for each in (self._attentions if with_attention else ())
+            if (x := each()) is not None and is_bound_by_us(ours := x.__dict__.get("forward"))
         ]
         try:
             deque(map(dict.pop, self._states, _FORWARD, repeat(None)), 0)
-            for state, forward in quicker:
-                state["forward"] = forward
+            # In place: a CUDA graph's snapshot would take a new order of attributes for a change.
+            for state, _, stock in swaps:
+                state["forward"] = stock
             return type(module).forward(module, *args, **kwargs)
         finally:
-            for state, forward in quicker:
-                if state.get("forward") is forward:
-                    del state["forward"]
+            for state, ours, stock in swaps:
+                if state.get("forward") is stock:
+                    state["forward"] = ours
+                    if USAGE not in state:
+                        del state["forward"]
             self._put_back()
 
     def _put_back(self) -> None:
@@ -105,8 +117,3 @@ class _Layers:
         for state, forward in zip(self._states, self._forwards, strict=True):
             if USAGE in state:
                 state.setdefault("forward", forward)
-
-
-def _layers_of(module: nn.Module, which: str) -> _Layers:
-    layers: _Layers | None = module.__dict__[USAGE].decisions.get((_Layers, which))
-    return layers if layers is not None and layers.are_current() else _Layers(module, which)
