@@ -38,16 +38,15 @@ _fallback = _Fallback()
 
 
 @functools.cache
-def with_block_fallback(ours: Forward, *, saves_much: bool = False) -> Forward:
+def with_block_fallback(ours: Forward, *, attention_only: bool = False) -> Forward:
     """For a block. It decides by the call alone, so both passes of a checkpoint decide alike.
 
-    One whose fusions `saves_much` falls back only if its attention cannot be fused.
+    With `attention_only`, it falls back only for other code within its attention.
     """
 
     def forward(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return ours(block, *args, **kwargs)
-        if not (reason := _reason(block, (*args, *kwargs.values()), saves_much)):
+        given = *args, *kwargs.values()
+        if is_dynamo_compiling() or not (reason := _reason(block, given, attention_only)):
             return ours(block, *args, **kwargs)
         return fall_back(block, reason, args, kwargs)
 
@@ -79,13 +78,15 @@ def bypassed_in_fallback(ours: Forward) -> Forward:
     return with_own_code(forward, ours)
 
 
-def _reason(block: nn.Module, arguments: tuple[Any, ...], saves_much: bool) -> str:
+def _reason(block: nn.Module, arguments: tuple[Any, ...], attention_only: bool) -> str:
     if unsupported_context_reason():
         return ""
     tensors = [x for x in arguments if type(x) is Tensor]
     if max(map(Tensor.numel, tensors), default=math.inf) >= thresholds.MIN_UNPLANNED_ELEMENTS:
         return ""
-    if holds_other_code_in_attention(block) if saves_much else holds_other_code(block):
+    if holds_other_code_in_attention(block) if attention_only else holds_other_code(block):
         return SMALL_WITH_OTHER_CODE
-    is_trained = not saves_much and unsupported_training_reason(block, *tensors) == NEEDS_GRADIENT
+    is_trained = (
+        not attention_only and unsupported_training_reason(block, *tensors) == NEEDS_GRADIENT
+    )
     return SMALL_IN_TRAINING if is_trained else ""

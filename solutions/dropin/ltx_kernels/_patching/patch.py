@@ -167,7 +167,7 @@ def _fused_forward(module: nn.Module, replacement: Replacement) -> Forward:
     if replacement.falls_back_if_small:
         forward = with_block_fallback(forward)
     elif any(map(is_attention, module.children())):
-        forward = with_block_fallback(forward, saves_much=True)
+        forward = with_block_fallback(forward, attention_only=True)
     if is_unet(module):
         forward = with_unet_fallback(forward)
     if module._modules and not _changes_a_cache(type(module).forward):

@@ -8,16 +8,11 @@ from torch import Tensor, nn
 from ..dispatch import dispatch_call, stock_forward
 from ..layers.fused.borders import Bordered, border_between
 from ..layers.fused.convolutions import convolve, fits_residual, groups_of
-from ..layers.fused.image_norms import (
-    group_norm_and_activation,
-    is_idle_dropout,
-    is_our_group_norm,
-    is_our_silu,
-)
+from ..layers.fused.image_norms import group_norm_and_activation, is_our_group_norm, is_our_silu
 from ..layers.fused.images import add_skip, channels_last, unsupported_video_reason
 from ..layers.fused.kernel_convolution import KernelConvolution, read_convolution
 from ..layers.fused.memory_format import channels_last_inside
-from ..layers.fused.plain import is_ours
+from ..layers.fused.plain import is_idle_dropout, is_ours
 from ..layers.fused.video_coders import coder_forward, like_last_weight
 from ..replacement import Replacement
 

@@ -15,13 +15,13 @@ from ...dispatch import AUTOCAST, dispatch_call
 from ...replacement import Forward, with_own_code
 from ...usage import USAGE
 from .linears import Branch, defer, resolve, run_linear
-from .plain import is_ours, is_plain
+from .plain import is_idle_dropout, is_ours
 
 
 def defer_layers(layers: Sequence[Any], input: Tensor) -> Branch:
     """Stands for a Linear and the dropouts after it, such as an attention's `to_out`."""
     linear, *others = layers
-    if all(is_plain(each, nn.Dropout) and not (each.training and each.p) for each in others):
+    if all(map(is_idle_dropout, others)):
         return defer(linear, input)
     output = run_linear(linear, input)
     for layer in others:

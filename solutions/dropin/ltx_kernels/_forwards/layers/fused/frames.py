@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ...._operators.group_norm import channel_rmsnorm
-from .image_norms import fits_channels, is_idle_dropout, is_our_silu
+from .image_norms import fits_channels, is_our_silu
 from .images import can_assemble, channels_last, copy_pixels, empty_channels_last
+from .plain import is_idle_dropout
 
 
 class NormAndSilu(NamedTuple):
@@ -24,7 +25,7 @@ class NormAndSilu(NamedTuple):
         """Whether `run` also does the work of these modules. See `fits_channels` for the last."""
         operands = (self.weight, self.add, self.scale, self.shift)
         return (
-            is_idle_dropout(dropout)
+            (dropout is None or is_idle_dropout(dropout))
             and is_our_silu(activation)
             and fits_channels(video, *operands, channels=channels)
         )

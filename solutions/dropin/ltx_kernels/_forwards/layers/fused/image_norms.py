@@ -7,19 +7,12 @@ from torch import Tensor, nn
 from ...._operators.convolution import STATISTICS_CHANNELS
 from ...._operators.group_norm import group_norm
 from .images import add_per_channel, channels_last
-from .plain import is_ours, is_plain, unsupported_operands_reason
+from .plain import is_ours, unsupported_operands_reason
 
 
 def is_our_silu(activation: Any) -> bool:
     """Whether a kernel may do the work of `activation` by applying SiLU."""
     return type(activation) is nn.SiLU and is_ours(activation)
-
-
-def is_idle_dropout(dropout: Any) -> bool:
-    """Whether `dropout` is None, or would return its input."""
-    return dropout is None or (
-        is_plain(dropout, nn.Dropout) and not (dropout.training and dropout.p > 0)
-    )
 
 
 def is_our_group_norm(norm: Any, input: Tensor) -> bool:

@@ -18,7 +18,13 @@ from ...._operators.linear import scaled_linear
 from ...._operators.quantise import Codes, quantise
 from ...dispatch import may_cache_matmuls
 from ...mirroring import unsupported_function_reason
-from .plain import is_plain, only_runs_own_forward, unsupported_operands_reason, weight_and_bias
+from .plain import (
+    is_idle_dropout,
+    is_plain,
+    only_runs_own_forward,
+    unsupported_operands_reason,
+    weight_and_bias,
+)
 
 PEFT_LORA = "peft.tuners.lora.layer"
 MIRRORED = f"{PEFT_LORA}:Linear.forward"
@@ -162,6 +168,4 @@ def _joined(matrices: list[Tensor], dim: int, dtype: torch.dtype) -> Tensor:
 
 
 def _does_nothing(dropout: Any) -> bool:
-    return is_plain(dropout, nn.Identity) or (
-        is_plain(dropout, nn.Dropout) and not (dropout.training and dropout.p)
-    )
+    return is_plain(dropout, nn.Identity) or is_idle_dropout(dropout)

@@ -50,6 +50,11 @@ def is_plain(module: Any, torch_class: type[nn.Module]) -> bool:
     )
 
 
+def is_idle_dropout(module: Any) -> bool:
+    """Whether `module` is a Dropout that would return its input."""
+    return is_plain(module, nn.Dropout) and not (module.training and module.p)
+
+
 def weight_and_bias(layer: Any) -> tuple[Any, Any]:
     """Reads both without Module.__getattr__, which would cost a microsecond for each."""
     parameters = layer._parameters
