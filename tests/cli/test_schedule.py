@@ -121,3 +121,20 @@ def test_ctrl_c_stops_the_running_graders_and_starts_no_more(tmp_path):
     assert len(processes) == 2
     assert not any(Path("/proc", process).exists() for process in processes)
     assert supervision.run(["true"], os.environ).status == 0
+
+
+def test_ctrl_c_while_a_worker_starts_leaves_no_job_running(monkeypatch):
+    start, workers, started = threading.Thread.start, [], []
+
+    def start_and_interrupt(worker):
+        start(worker)
+        workers.append(worker)
+        time.sleep(0.05)  # Enough for it to take its job.
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", start_and_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        supervision.in_parallel(started.append, range(5), workers=2)
+    workers[0].join(10)
+    assert not workers[0].is_alive()
+    assert started == []

@@ -55,7 +55,7 @@ def test_every_family_runs_in_8_bits_and_gets_plans(name):
     # Rounding to int8 costs a layer some three times what bf16 does, and to e4m3 twelve times.
     assert errors["int8"] < min(errors["fp8"], 2.5 * stock_error)
     assert errors["fp8"] < 12 * stock_error
-    for _ in range(2):
+    for _ in range(3):  # A plan for stock code serves the fourth call.
         assert torch.equal(family.run(model, BF16), output)
     assert bool(report.plan_replays) == bool(family.blocks)
 

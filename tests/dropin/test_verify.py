@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import gc
 import json
 import math
 import runpy
@@ -266,6 +267,27 @@ def test_timing_interleaves_and_leaves_out_the_pass_that_follows_another_variant
     times = comparison.median_times(runs, 2, synchronize, lambda: sum(spent))
     assert times == {"a": pytest.approx(0.6e6), "b": pytest.approx(1.5e6)}
     assert "".join(order) == "aaabb" * 2
+
+
+def test_a_full_garbage_collection_falls_on_no_variant():
+    usual, kept, generations = gc.get_threshold(), [], set()
+
+    def run():
+        kept.extend([] for _ in range(100_000))  # Enough survivors to make a full collection due.
+
+    def note(_, info):
+        generations.add(info["generation"])
+
+    gc.collect()
+    gc.set_threshold(700, 10, 10)
+    gc.callbacks.append(note)
+    try:
+        comparison.median_times({"a": run}, 1, lambda: None, lambda: len(kept) / 1e6)
+        assert gc.get_threshold() == (700, 10, 10)
+    finally:
+        gc.callbacks.remove(note)
+        gc.set_threshold(*usual)
+    assert max(generations) == 1
 
 
 def test_a_swinging_clock_favours_no_place_in_the_order():

@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -66,9 +66,19 @@ def run(command: Sequence[str | Path], environment: Mapping[str, str]) -> Outcom
 def in_parallel(job: Callable[[Item], Result], items: Iterable[Item], workers: int) -> list[Result]:
     """The results of jobs that call `run`, in order. An error or Ctrl-C stops their processes."""
     pool = ThreadPoolExecutor(workers)
+    # The pool loses track of a worker if Ctrl-C comes while it starts one. So no job begins sooner.
+    all_workers: Future[None] = Future()
+
+    def once_all_run(item: Item) -> Result:
+        all_workers.result()
+        return job(item)
+
     try:
-        return list(pool.map(job, items))
+        results = pool.map(once_all_run, items)
+        all_workers.set_result(None)
+        return list(results)
     finally:
+        all_workers.cancel()
         pool.shutdown(wait=False, cancel_futures=True)
         _cancelled.set()
         pool.shutdown()

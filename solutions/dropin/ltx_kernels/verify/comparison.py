@@ -1,11 +1,12 @@
 """Runs the stock model, the patched one and any peers on one set of weights, interleaved."""
 
+import contextlib
 import dataclasses
 import gc
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Literal
 
 import torch
@@ -124,6 +125,21 @@ def run_stock(subject: Subject) -> None:
         ) from error
 
 
+@contextlib.contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """One takes tenths of a second, walks every variant's objects, and comes every so many passes.
+
+    So it can fall on the same variant in each round. Young garbage is collected as usual.
+    """
+    usual = gc.get_threshold()
+    gc.set_threshold(*usual[:2], 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
+@_without_full_collections()
 def median_times(
     runs: Mapping[str, Run],
     rounds: int,
