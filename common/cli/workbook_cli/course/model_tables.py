@@ -81,7 +81,8 @@ def model_choices(ours: str, peer: str) -> str:
         errors = (f"{row['relative_error']:.1%}" for row in both)
         peaks = (f"{row['peak_bytes'] / 2**30:.1f}" for row in both)
         table.append((label, *times, ratio, *errors, *peaks))
-    headers = (f">{NAMES[peer]}, ms", ">Ours, ms", ">Our speed", ">Its error", ">Our error")
+    name = "`patch`" if peer == "ours" else NAMES[peer]  # The next column is ours too.
+    headers = (f">{name}, ms", ">Ours, ms", ">Our speed", ">Its error", ">Our error")
     headers_of_peaks = (">Its peak, GiB", ">Our peak, GiB")
     return f"{markdown(('Model', *headers, *headers_of_peaks), table)}\n\n{origin(rows[ours])}"
 
