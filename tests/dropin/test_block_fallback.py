@@ -92,8 +92,9 @@ def test_around_other_code_only_a_large_block_runs_our_kernels(prepare, monkeypa
 
 def test_a_block_that_we_do_not_fuse_falls_back_too():
     model = Blocks(1, lambda x: x[0].attn1.register_forward_hook(lambda *_: None))
-    assert torch.equal(model.run(), model.run(blocks=model.stock))
-    assert (model.report.kernel_calls, model.report.fallbacks) == (0, {SMALL_WITH_OTHER_CODE: 1})
+    torch.testing.assert_close(model.run(), model.run(blocks=model.stock), rtol=1e-4, atol=1e-4)
+    assert model.report.fallbacks == {SMALL_WITH_OTHER_CODE: 1}
+    assert model.report.kernel_calls == 4  # The RMSNorms of its queries and keys.
 
 
 def test_a_block_that_can_have_a_plan_does_not():
@@ -166,7 +167,7 @@ def wrapping(function):
 def test_a_fused_transformer_block_falls_back_only_if_its_attention_cannot_be_fused(name):
     family = MAIN_FAMILIES[name]
     model = family.build()
-    report = patch(model)
+    report = patch(model.transformer_blocks)  # Or the model would fall back as a whole.
     for module in model.modules():
         if hasattr(module, "processor"):
             module.register_forward_hook(lambda *_: None)
@@ -178,8 +179,7 @@ def test_a_fused_transformer_block_falls_back_only_if_its_attention_cannot_be_fu
     found = [family.run(model) for _ in range(3)]
     torch.testing.assert_close(found, [found[0]] * 3, rtol=0, atol=0)
     torch.testing.assert_close(found[0], expected, rtol=1e-3, atol=1e-3)
-    blocks = sum(type(x).__name__.endswith("TransformerBlock") for x in model.modules())
-    assert report.fallbacks[SMALL_WITH_OTHER_CODE] == 3 * blocks
+    assert report.fallbacks[SMALL_WITH_OTHER_CODE] == 3 * len(model.transformer_blocks)
 
 
 def test_attention_that_our_kernel_takes_stays_patched(monkeypatch):

@@ -13,7 +13,7 @@ from diffusers.models.attention_processor import AttnProcessor2_0
 from families.family import drawing, randomised
 from ltx_kernels import patch, unpatch
 from ltx_kernels._forwards import thresholds
-from ltx_kernels._patching.unet_fallback import UNET_FALLBACK
+from ltx_kernels._patching.model_fallback import MODEL_FALLBACK
 from test_plans import Doubling
 from test_unet_plans import SDXL, UNet, cross_attentions
 
@@ -40,7 +40,7 @@ def test_it_gives_the_stock_bits_until_the_processors_go(patch_first):
     unet = UNet(customise_all, patch_first)
     before = forwards_of(unet.model)
     assert all(torch.equal(unet.run(x), unet.run(x, unet.stock)) for x in range(3))
-    assert (unet.report.kernel_calls, unet.report.fallbacks) == (0, {UNET_FALLBACK: 3})
+    assert (unet.report.kernel_calls, unet.report.fallbacks) == (0, {MODEL_FALLBACK: 3})
     assert "Not counted: the stock layers in 3 calls" in str(unet.report)
     assert forwards_of(unet.model) == before
     unet.change(lambda x: x.set_attn_processor(AttnProcessor2_0()))
@@ -55,7 +55,7 @@ def test_a_controlnet_too():
     inputs["controlnet_cond"] = drawing()(2, 1, *(8 * x for x in inputs["sample"].shape[2:]))
     expected, report = stock(**inputs, return_dict=False), patch(stock)
     torch.testing.assert_close(stock(**inputs, return_dict=False), expected, rtol=0, atol=0)
-    assert report.fallbacks == {UNET_FALLBACK: 1}
+    assert report.fallbacks == {MODEL_FALLBACK: 1}
 
 
 @pytest.mark.parametrize("why", ["one processor", "large", "checkpoints"])
@@ -67,7 +67,7 @@ def test_otherwise_our_kernels_run(why, monkeypatch):
         unet.model.enable_gradient_checkpointing()
     with torch.set_grad_enabled(why == "checkpoints"):
         unet.run()
-    assert UNET_FALLBACK not in unet.report.fallbacks
+    assert MODEL_FALLBACK not in unet.report.fallbacks
     assert unet.report.kernel_calls > 0
 
 
@@ -116,7 +116,7 @@ def test_it_trains_with_the_stock_bits(monkeypatch):
         return torch.autograd.grad(unet.run(0, model).square().sum(), weights)
 
     torch.testing.assert_close(gradients(unet.model), gradients(unet.stock), rtol=0, atol=0)
-    assert unet.report.fallbacks[UNET_FALLBACK] == 1
+    assert unet.report.fallbacks[MODEL_FALLBACK] == 1
 
 
 def test_a_call_on_another_thread_meanwhile_is_right_and_leaves_it_patched():
@@ -155,4 +155,4 @@ def test_with_cuda_graphs_it_falls_back_if_a_hook_rules_them_out():
     unet.model.conv_in.register_forward_hook(lambda *_: None)
     report = patch(unet.model, cuda_graphs=True)
     assert torch.equal(unet.run(), unet.run(0, unet.stock))
-    assert report.fallbacks == {UNET_FALLBACK: 1}
+    assert report.fallbacks == {MODEL_FALLBACK: 1}

@@ -17,6 +17,7 @@ from typing import Any
 from torch import nn
 
 from .._forwards.attention_choice import CHOICE
+from .._forwards.layers.fused.cached_signature import with_cached_signature
 from .._forwards.replacement import Forward, with_own_code
 from .._forwards.usage import USAGE
 from . import choosing_attention
@@ -74,7 +75,8 @@ def wrapped_as_stock(ours: Forward, stock: Forward) -> Forward:
     # TorchScript compiles the stock source, which `__wrapped__` leads to, with these globals.
     names = getattr(inspect.unwrap(stock), "__globals__", {})
     forward = with_own_code(FunctionType(call.__code__, names, closure=call.__closure__), stock)
-    vars(forward)["deferring"] = getattr(ours, "deferring", None)  # See fused/deferred.py.
+    for name in ("deferring", "holds_other_code"):  # See fused/deferred.py and block_fallback.py.
+        vars(forward)[name] = getattr(ours, name, None)
     forward.__name__ = "forward"  # pickle stores a bound method by its name.
     return forward
 
@@ -109,10 +111,21 @@ def _unbind(state: dict[str, Any], _reference: object = None) -> None:
         del state[name]
 
 
+def _with_our_forward(state: Any, owner: Owner) -> Any:
+    """A module's attributes, less the stock forward that `call_with_stock_layers` has put in."""
+    if not isinstance(state, dict) or USAGE not in state:
+        return state
+    module = module_of(owner)
+    stand_ins = None, MethodType(with_cached_signature(type(module).forward), module)
+    if state.get("forward") in stand_ins:
+        return state | {"forward": MethodType(state[USAGE].forward, owner)}
+    return state
+
+
 def _stock_state(owner: Owner) -> Any:
     """What pickle and `copy.copy` get is a stock module."""
     module = module_of(owner)
-    state = module.__class__.__getstate__(module)
+    state = _with_our_forward(module.__class__.__getstate__(module), owner)
     if isinstance(state, dict):
         state = {name: value for name, value in state.items() if name not in (USAGE, REPLAYER)}
         _unbind(state)
@@ -128,7 +141,7 @@ def _deep_copy(owner: Owner, memo: dict[int, Any]) -> Any:
     if hasattr(kind, "__deepcopy__"):
         return kind.__deepcopy__(module, memo)
     copied = memo[id(module)] = kind.__new__(kind)
-    copied.__setstate__(copy.deepcopy(kind.__getstate__(module), memo))
+    copied.__setstate__(copy.deepcopy(_with_our_forward(kind.__getstate__(module), owner), memo))
     return copied
 
 
@@ -137,6 +150,7 @@ def _replicate(owner: Owner) -> Any:
     module = module_of(owner)
     replica = type(module)._replicate_for_data_parallel(module)
     state, new_owner = vars(replica), Owner(replica)
+    state.update(_with_our_forward(state, owner))
     state.pop(REPLAYER, None)
     state.update(
         {x: MethodType(y.__func__, new_owner) for x, y in state.items() if is_bound_by_us(y)}

@@ -50,7 +50,9 @@ def with_block_fallback(ours: Forward, *, attention_only: bool = False) -> Forwa
             return ours(block, *args, **kwargs)
         return fall_back(block, reason, args, kwargs)
 
-    return with_own_code(forward, ours)
+    test = holds_other_code_in_attention if attention_only else holds_other_code
+    vars(with_own_code(forward, ours))["holds_other_code"] = test  # For model_fallback.py.
+    return forward
 
 
 def fall_back(module: nn.Module, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

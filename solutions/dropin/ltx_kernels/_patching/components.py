@@ -23,6 +23,12 @@ def is_unet(module: nn.Module) -> bool:
     return "down_blocks" in module._modules and "time_embedding" in module._modules
 
 
+def is_transformer(module: nn.Module) -> bool:
+    """A model of diffusers with blocks, after which a Linear makes its result."""
+    has_blocks = any(isinstance(x, nn.ModuleList) for x in module.children())
+    return has_blocks and "proj_out" in module._modules and "_internal_dict" in vars(module)
+
+
 def denoisers_of(pipe_or_model: object) -> dict[str, nn.Module]:
     """The models that run at every step, by name. A model that is given alone is one."""
     return {name: x for name, x in _components(pipe_or_model).items() if name in ("", *DENOISERS)}

@@ -12,6 +12,7 @@ from .._forwards import layers, models
 from .._forwards.attention_choice import choice_of
 from .._forwards.layers import text_encoders
 from .._forwards.layers.any_attention import is_attention
+from .._forwards.layers.rms_norm import is_diffusers_rms_norm
 from .._forwards.replacement import Forward, Replacement
 from .._forwards.usage import USAGE, Guard, Usage
 from .._operators.attention import Precision, check_precision, check_sparsity
@@ -22,10 +23,10 @@ from .block_fallback import bypassed_in_fallback, with_block_fallback
 from .components import DENOISERS, Census, denoisers_of, is_unet, named_modules
 from .graphs import installing
 from .guards import guard_on_forward, make_guards, unsupported_module_reason
+from .model_fallback import with_model_fallback
 from .plans.planner import planned
-from .plans.stock_blocks import planned_stock_forward
+from .plans.stock_blocks import wrapped_stock_forward
 from .report import PatchReport
-from .unet_fallback import with_unet_fallback
 
 REPLACEMENTS = (*layers.REPLACEMENTS, *models.REPLACEMENTS)
 # Classes that a user would expect to be patched, so that the report must account for them.
@@ -152,7 +153,7 @@ def _replace(module: nn.Module, replacement: Replacement | None) -> tuple[str | 
             forward = bypassed_in_fallback(forward)
         is_installed = _install(module, forward, guards, recognised.is_pure, None)
         return recognised.label, reason if is_installed or not recognised.label else _CUSTOMISED
-    if stock := planned_stock_forward(module):
+    if stock := wrapped_stock_forward(module):
         _install(module, bypassed_in_fallback(stock), guard_on_forward(type(module)), False, None)
     else:
         _restore(module)  # An earlier `patch` may have found it unchanged.
@@ -169,10 +170,10 @@ def _fused_forward(module: nn.Module, replacement: Replacement) -> Forward:
     elif any(map(is_attention, module.children())):
         forward = with_block_fallback(forward, attention_only=True)
     if is_unet(module):
-        forward = with_unet_fallback(forward)
+        forward = with_model_fallback(forward)
     if module._modules and not _changes_a_cache(type(module).forward):
         forward = planned(forward, is_fused=True)
-    return bypassed_in_fallback(forward)
+    return forward if is_diffusers_rms_norm(module) else bypassed_in_fallback(forward)
 
 
 @cache

@@ -1,6 +1,7 @@
 """Takes our forwards out of the layers within a module, for the length of one call.
 
 Even the cheapest check in each layer adds a fifth to the time of a model that waits for the CPU.
+Only diffusers' RMSNorm saves more than that.
 Any code that finds a layer in this state, on another thread say, finds a stock one.
 """
 
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from .._forwards.dispatch import is_training
 from .._forwards.layers.any_attention import is_attention
 from .._forwards.layers.fused.cached_signature import with_cached_signature
+from .._forwards.layers.rms_norm import is_diffusers_rms_norm
 from .._forwards.usage import ATTENTION_CALLS, USAGE
 from .binding import is_bound_by_us
 
@@ -59,6 +61,7 @@ class _Layers:
             x
             for x, forward in found.items()
             if is_bound_by_us(forward)
+            and not is_diffusers_rms_norm(x)
             and (isinstance(x, _STOCK_IN_TRAINING) if may_train else not is_attention(x))
         ]
         self._states, self._forwards = list(map(vars, layers)), [found[x] for x in layers]

@@ -20,6 +20,13 @@ from ..replacement import Replacement
 from ..usage import count_training
 from .fused.norms import DEFAULT_EPS, unsupported_eps_reason
 
+_DIFFUSERS = "diffusers.models.normalization"
+
+
+def is_diffusers_rms_norm(module: nn.Module) -> bool:
+    """Its stock code launches seven kernels, so ours gains at any size, even without a plan."""
+    return (type(module).__module__, type(module).__name__) == (_DIFFUSERS, "RMSNorm")
+
 
 def _weight_of(module: nn.Module) -> Any:
     """`module.weight`, without Module.__getattr__, which costs a quarter of an operator call."""
@@ -98,7 +105,7 @@ def _unsupported_torch_settings_reason(module: nn.RMSNorm) -> str:
 
 REPLACEMENTS = (
     Replacement(
-        "diffusers.models.normalization",
+        _DIFFUSERS,
         "RMSNorm",
         _diffusers_forward,
         _unsupported_diffusers_settings_reason,

@@ -13,21 +13,21 @@ from ..._forwards.dispatch import stock_forward
 from ..._forwards.layers.any_attention import is_attention
 from ..._forwards.replacement import Forward, with_own_code
 from ..block_fallback import with_block_fallback
-from ..components import is_unet
-from ..unet_fallback import with_unet_fallback
+from ..components import is_transformer, is_unet
+from ..model_fallback import with_model_fallback
 from .planner import planned
 
 
-def planned_stock_forward(module: nn.Module) -> Forward | None:
-    """None unless `module` is such a block, or a UNet."""
+def wrapped_stock_forward(module: nn.Module) -> Forward | None:
+    """None unless `module` is such a block or a UNet, or a transformer, which only falls back."""
     if not type(module).__module__.startswith("diffusers."):
         return None
     forward = type(module).forward
     if is_unet(module):  # Its blocks have so little Python that only a plan for all saves any.
-        return planned(with_unet_fallback(_calling(forward)), is_fused=False)
+        return planned(with_model_fallback(_calling(forward)), is_fused=False)
     if any(map(is_attention, module.children())):
         return planned(with_block_fallback(_calling(forward)), is_fused=False)
-    return None
+    return with_model_fallback(_calling(forward)) if is_transformer(module) else None
 
 
 @functools.cache
