@@ -29,7 +29,10 @@ LAUNCH_BOUND = ("sdxl", "flux512", "sd15")  # Ours and any compiled peer also ru
 HOST_BOUND = ("sana", "ddpm", "clip", "t5", "cosmos")  # Their times vary with the host's load.
 TRAINED = ("ltx lora", "flux lora")  # The stock steps fit the card without checkpointing.
 #: The CPU limits these steps, so they show what our Python costs in training.
-TRAINED_SMALL = ("sd15 lora", "sdxl lora", "cosmos lora", "sd15 checkpointed lora")
+TRAINED_SMALL = (
+    *("sd15 lora", "sdxl lora", "cosmos lora", "sd15 checkpointed lora"),
+    "flux512 own processor checkpointed lora",
+)
 #: Inference with a processor that we do not know in every attention module. That rules plans out.
 CUSTOMISED = ("sd15 own processor", "sdxl own processor", "flux512 own processor")
 #: Inference, by the scale of each adapter. Its peer "no adapter" is the patched model without them.
@@ -48,8 +51,8 @@ def load_case(name):
     subject = load(name.split()[0], torch.device(DEVICE))
     if name in ADAPTED:
         return with_adapters(subject, name)
-    if name in CUSTOMISED:
-        return with_own_processor(subject, name)
+    if "own processor" in name:
+        subject = with_own_processor(subject, name)
     if name in (*TRAINED, *TRAINED_SMALL):
         has_checkpoints = "checkpointed" in name
         return with_lora(subject, LORA_RANK, autocast=torch.bfloat16, checkpointing=has_checkpoints)
@@ -144,7 +147,9 @@ def choose_peers(subject):
 def measure_model(name, faults):
     subject = load_case(name)
     rounds = 2 if name in (*HEADLINE, *ADAPTED, *VIDEO_VAES) else 1
-    rounds = 3 if name in (*LAUNCH_BOUND, *HOST_BOUND, *TRAINED_SMALL, *CUSTOMISED) else rounds
+    rounds = 3 if name in (*LAUNCH_BOUND, *HOST_BOUND) else rounds
+    # Their gains are as small as the changes in a shared CPU's speed.
+    rounds = 7 if name in (*TRAINED_SMALL, *CUSTOMISED) else rounds
     comparison = compare(subject, choose_peers(subject), rounds=rounds)
     print(f"{name}: {subject.description}", display.comparison_text(comparison), sep="\n")
     if os.environ.get("WORKBOOK_PROFILE") == "1":

@@ -21,7 +21,7 @@ endfunction()
 # In two parts, so that two cores can share the work.
 set(model_tests test_distributed.py test_family_cases.py test_features.py test_models.py
   test_layer_tier.py test_plans.py test_stock_plans.py test_tapes.py test_unet_plans.py
-  test_block_fallback.py test_transformer_fallback.py test_unet_fallback.py)
+  test_block_fallback.py test_small_lora.py test_transformer_fallback.py test_unet_fallback.py)
 list(TRANSFORM model_tests PREPEND --ignore= OUTPUT_VARIABLE without_model_tests)
 add_pytest(dropin_models 2000 ${model_tests})
 add_pytest(dropin 2000 . ${without_model_tests} -m "not packaging")

@@ -46,6 +46,8 @@ def observe(block):
 def test_a_small_unet_trains_with_the_stock_bits(has_lora, checkpoints):
     def build():
         model = trainable(SDXL, BF16) if has_lora else SDXL.build(BF16).train()
+        if has_lora:
+            model.set_adapters("default", 4 / 6)  # Any other scaling than 1 saves a rounding.
         if checkpoints:
             model.enable_gradient_checkpointing()
         return model

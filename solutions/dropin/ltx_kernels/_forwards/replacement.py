@@ -82,5 +82,5 @@ class Recognised:
     forward: Forward
     #: Whether it runs no code that we do not know, so that a plan may stand in for it.
     is_pure: bool = True
-    #: Whether the report needs it even in a block that has fallen back.
-    counts_flops: bool = True
+    #: What runs within a block that has fallen back, if not `forward`, which counts the FLOPs.
+    in_fallback: Forward | None = None

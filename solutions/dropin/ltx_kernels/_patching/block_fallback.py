@@ -70,7 +70,7 @@ def fall_back(module: nn.Module, reason: str, args: tuple[Any, ...], kwargs: dic
 
 @functools.cache
 def bypassed_in_fallback(ours: Forward) -> Forward:
-    """For a module that may lie within such a block."""
+    """For a module that may lie within such a block. It then runs its next tier."""
 
     def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling() and _fallback.state and _fallback.state == autograd_state():

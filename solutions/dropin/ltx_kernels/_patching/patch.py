@@ -149,9 +149,9 @@ def _replace(module: nn.Module, replacement: Replacement | None) -> tuple[str | 
     if recognised is not None:
         guards = guard_on_forward(type(module))
         forward = recognised.forward
-        if not recognised.counts_flops:
+        if recognised.in_fallback is not None:
             forward = bypassed_in_fallback(forward)
-        is_installed = _install(module, forward, guards, recognised.is_pure, None)
+        is_installed = _install(module, forward, guards, recognised.is_pure, recognised.in_fallback)
         return recognised.label, reason if is_installed or not recognised.label else _CUSTOMISED
     if stock := wrapped_stock_forward(module):
         _install(module, bypassed_in_fallback(stock), guard_on_forward(type(module)), False, None)

@@ -27,8 +27,8 @@ from .fused.linear_layers import (
     unsupported_layer_reason,
 )
 from .fused.linears import defer_layer, resolve
-from .fused.lora import is_known_lora
-from .fused.plain import is_from_torch, is_static, weight_and_bias
+from .fused.lora import is_known_lora, read_any_adapters
+from .fused.plain import is_from_torch, is_static, only_runs_own_forward, weight_and_bias
 
 _TORCH_FORWARD = nn.Linear.forward if is_from_torch(nn.Linear.forward, nn.Linear) else None
 _SMALL = LINEAR, TOO_SMALL
@@ -153,6 +153,27 @@ def _lora_linear(module: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def _small_lora_linear(module: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """For a block that has fallen back: peft's products, with less Python and fewer launches."""
+    base, adapters = module._modules["base_layer"], None
+    if not (args or kwargs) and is_known_lora(module) and only_runs_own_forward(base):
+        adapters = read_any_adapters(module)
+    if adapters is None:
+        return type(module).forward(module, x, *args, **kwargs)
+    result = base(x)
+    dtype = result.dtype
+    for (down,), up, scaling in adapters:
+        if x.dtype != down.dtype and not _would_be_cast_back(x, down):
+            x = module._cast_input_dtype(x, down.dtype)
+        result = torch.add(result, F.linear(F.linear(x, down), up), alpha=scaling)
+    return result if result.dtype == dtype else result.to(dtype)
+
+
+def _would_be_cast_back(input: Tensor, weight: Tensor) -> bool:
+    is_autocast = torch.is_autocast_enabled(input.device.type)
+    return is_autocast and weight.dtype == torch.float32 and not is_autocast_away(input)
+
+
 def _has_torchs_forward(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) and type(module).forward is _TORCH_FORWARD
 
@@ -161,5 +182,5 @@ RECOGNISED = (
     Recognised("torch Linear", _has_torchs_forward, _linear),
     Recognised("8-bit Linear", lambda module: isinstance(module, ScaledLinear), _linear),
     Recognised(None, lambda module: isinstance(module, nn.Linear), _other_linear, is_pure=False),
-    Recognised("peft LoRA Linear", is_known_lora, _lora_linear, counts_flops=False),
+    Recognised("peft LoRA Linear", is_known_lora, _lora_linear, in_fallback=_small_lora_linear),
 )

@@ -60,6 +60,17 @@ def is_plain_lora(layer: Any) -> bool:
 
 
 def read_adapters(layer: Any, input: Tensor) -> list[Adapter] | None:
+    """Like `read_any_adapters`, but None too if our GEMMs cannot take their matrices."""
+    if not (adapters := read_any_adapters(layer)):
+        return adapters
+    # An fp32 adapter is rounded as autocast would round it. fp16 may lack the range for that.
+    fp32 = input.dtype == torch.bfloat16 or torch.is_autocast_enabled(input.device.type)
+    matrices = [x for each in adapters for x in (*each.downs, each.up)]
+    reason = unsupported_operands_reason(input, *matrices, fp32=fp32, differentiable=True)
+    return None if reason or may_cache_matmuls() else adapters
+
+
+def read_any_adapters(layer: Any) -> list[Adapter] | None:
     """What a known LoRA `layer` adds to its base layer's result; or None if peft must add it."""
     if layer.disable_adapters:
         return None if layer.merged else []  # peft's forward takes a merged adapter out again.
@@ -67,8 +78,6 @@ def read_adapters(layer: Any, input: Tensor) -> list[Adapter] | None:
         return []
     children = layer._modules  # Module.__getattr__ would cost a microsecond for each.
     downs, ups = children["lora_A"]._modules, children["lora_B"]._modules
-    # An fp32 adapter is rounded as autocast would round it. fp16 may lack the range for that.
-    fp32 = input.dtype == torch.bfloat16 or torch.is_autocast_enabled(input.device.type)
     adapters = []
     for name in layer.active_adapters:
         if name not in downs:
@@ -82,14 +91,10 @@ def read_adapters(layer: Any, input: Tensor) -> list[Adapter] | None:
         ):
             return None
         (down, down_bias), (up, up_bias) = weight_and_bias(downs[name]), weight_and_bias(ups[name])
-        if (
-            down_bias is not None
-            or up_bias is not None
-            or unsupported_operands_reason(input, down, up, fp32=fp32, differentiable=True)
-        ):
+        if down_bias is not None or up_bias is not None:
             return None
         adapters.append(Adapter([down], up, layer.scaling[name]))
-    return None if adapters and may_cache_matmuls() else adapters
+    return adapters
 
 
 def combined(adapters: Sequence[Adapter], dtype: torch.dtype, *, for_kernel: bool) -> Adapter:
