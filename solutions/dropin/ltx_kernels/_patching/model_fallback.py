@@ -22,6 +22,7 @@ from .._forwards.usage import USAGE
 from .binding import REPLAYER
 from .block_fallback import fall_back
 from .components import is_unet
+from .stack_chunks import with_own_chunk
 
 MODEL_FALLBACK = "the model is small, and most of its blocks hold a hook or other code"
 #: With such a share of blocks free of other code, their plans pay for the checks in the rest. A
@@ -39,7 +40,7 @@ def with_model_fallback(ours: Forward) -> Forward:
             return ours(model, *args, **kwargs)
         return fall_back(model, MODEL_FALLBACK, args, kwargs)
 
-    return with_own_code(forward, ours)
+    return with_own_chunk(with_own_code(forward, ours))  # Our wrappers deepen the stack within.
 
 
 def _should_fall_back(model: nn.Module, sample: object) -> bool:

@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._forwards.interception import RecordingMode
 from ..._operators.autograd import one_step_recorder
+from ..stack_chunks import CHUNK_SLOTS, with_own_chunk
 from . import NoPlanError
 from .checkpoints import Checkpoint
 from .tape_source import FunctionSource
@@ -78,7 +79,10 @@ class TapeRecording(RecordingMode):
             raise NoPlanError(fault)
         made: dict[str, Any] = {}
         exec("\n".join(lines), self._constants, made)
-        return Tape(self._guards, made["replay"])
+        replay = made["replay"]
+        # A UNet's has over a thousand variables, which would nearly fill the caller's chunk.
+        is_long = replay.__code__.co_nlocals > CHUNK_SLOTS // 4
+        return Tape(self._guards, with_own_chunk(replay) if is_long else replay)
 
     @contextlib.contextmanager
     def unobserved(self, is_inside_step: bool = True) -> Iterator[None]:
