@@ -13,6 +13,7 @@ from families import MAIN_FAMILIES
 from families.family import drawing, randomised
 from ltx_kernels import patch
 from ltx_kernels._forwards import thresholds
+from ltx_kernels._forwards.layers.rms_norm import is_diffusers_rms_norm
 from ltx_kernels._patching.block_fallback import SMALL_IN_TRAINING, SMALL_WITH_OTHER_CODE
 from test_plans import BF16, Doubling, with_lora
 from test_stock_plans import CALLS_TO_REPLAY, Blocks
@@ -94,7 +95,9 @@ def test_around_other_code_only_a_large_block_runs_our_kernels(prepare, monkeypa
 
 def test_a_block_that_we_do_not_fuse_falls_back_too():
     model = Blocks(1, lambda x: x[0].attn1.register_forward_hook(lambda *_: None))
-    torch.testing.assert_close(model.run(), model.run(blocks=model.stock), rtol=1e-4, atol=1e-4)
+    for norm in filter(is_diffusers_rms_norm, model.stock.modules()):
+        patch(norm)
+    assert torch.equal(model.run(), model.run(blocks=model.stock))
     assert model.report.fallbacks == {SMALL_WITH_OTHER_CODE: 1}
     assert model.report.kernel_calls == 4  # The RMSNorms of its queries and keys.
 

@@ -49,7 +49,7 @@ class Usage:
     guards: Guard
     #: Whether our forward does nothing but compute what we know the stock one to compute.
     is_pure: bool
-    #: The layer tier's forward, for the calls that `forward` cannot serve.
+    #: What runs in place of the stock forward, where `forward` cannot serve or is bypassed.
     fallback: Forward | None
     counts: Counts = field(default_factory=partial(defaultdict, int))
     #: A block's Planner, from its first call on.

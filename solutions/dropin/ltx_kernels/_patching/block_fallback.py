@@ -43,14 +43,25 @@ def with_block_fallback(ours: Forward, *, attention_only: bool = False) -> Forwa
 
     With `attention_only`, it falls back only for other code within its attention.
     """
+    test = holds_other_code_in_attention if attention_only else holds_other_code
+
+    def reason_for(block: nn.Module, *arguments: Any) -> str:
+        if unsupported_context_reason():
+            return ""
+        tensors = [x for x in arguments if type(x) is Tensor]
+        if max(map(Tensor.numel, tensors), default=math.inf) >= thresholds.MIN_UNPLANNED_ELEMENTS:
+            return ""
+        if test(block):
+            return SMALL_WITH_OTHER_CODE
+        if attention_only or unsupported_training_reason(block, *tensors) != NEEDS_GRADIENT:
+            return ""
+        return SMALL_IN_TRAINING
 
     def forward(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        given = *args, *kwargs.values()
-        if is_dynamo_compiling() or not (reason := _reason(block, given, attention_only)):
+        if is_dynamo_compiling() or not (reason := reason_for(block, *args, *kwargs.values())):
             return ours(block, *args, **kwargs)
         return fall_back(block, reason, args, kwargs)
 
-    test = holds_other_code_in_attention if attention_only else holds_other_code
     vars(with_own_code(forward, ours))["holds_other_code"] = test  # For model_fallback.py.
     return forward
 
@@ -78,17 +89,3 @@ def bypassed_in_fallback(ours: Forward) -> Forward:
         return ours(module, *args, **kwargs)
 
     return with_own_code(forward, ours)
-
-
-def _reason(block: nn.Module, arguments: tuple[Any, ...], attention_only: bool) -> str:
-    if unsupported_context_reason():
-        return ""
-    tensors = [x for x in arguments if type(x) is Tensor]
-    if max(map(Tensor.numel, tensors), default=math.inf) >= thresholds.MIN_UNPLANNED_ELEMENTS:
-        return ""
-    if holds_other_code_in_attention(block) if attention_only else holds_other_code(block):
-        return SMALL_WITH_OTHER_CODE
-    is_trained = (
-        not attention_only and unsupported_training_reason(block, *tensors) == NEEDS_GRADIENT
-    )
-    return SMALL_IN_TRAINING if is_trained else ""

@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._forwards import thresholds
 from .._forwards.interception import unsupported_context_reason
-from .._forwards.layers.any_attention import is_attention
+from .._forwards.layers.any_attention import is_attention_block
 from .._forwards.layers.fused.observers import holds_other_code_in_attention, is_observed
 from .._forwards.replacement import Forward, with_own_code
 from .._forwards.usage import USAGE
@@ -100,7 +100,6 @@ def _blocks_of(model: nn.Module) -> list[weakref.ref[nn.Module]]:
     """Found once for each `patch`."""
     decisions = model.__dict__[USAGE].decisions
     if _blocks_of not in decisions:
-        found = (x for x in model.modules() if any(map(is_attention, x.children())))
-        decisions[_blocks_of] = list(map(weakref.ref, found))
+        decisions[_blocks_of] = [weakref.ref(x) for x in model.modules() if is_attention_block(x)]
     blocks: list[weakref.ref[nn.Module]] = decisions[_blocks_of]
     return blocks

@@ -11,7 +11,7 @@ from torch import nn
 from .._forwards import layers, models
 from .._forwards.attention_choice import choice_of
 from .._forwards.layers import text_encoders
-from .._forwards.layers.any_attention import is_attention
+from .._forwards.layers.any_attention import is_attention_block
 from .._forwards.layers.rms_norm import is_diffusers_rms_norm
 from .._forwards.replacement import Forward, Replacement
 from .._forwards.usage import USAGE, Guard, Usage
@@ -167,7 +167,7 @@ def _fused_forward(module: nn.Module, replacement: Replacement) -> Forward:
     forward = replacement.forward
     if replacement.falls_back_if_small:
         forward = with_block_fallback(forward)
-    elif any(map(is_attention, module.children())):
+    elif is_attention_block(module):
         forward = with_block_fallback(forward, attention_only=True)
     if is_unet(module):
         forward = with_model_fallback(forward)

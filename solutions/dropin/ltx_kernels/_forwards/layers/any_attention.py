@@ -39,6 +39,11 @@ def is_attention(module: nn.Module) -> bool:
     )
 
 
+def is_attention_block(module: nn.Module) -> bool:
+    """Whether one of its own children is attention, as in a transformer block."""
+    return any(map(is_attention, module.children()))
+
+
 def _names_used_by(function: Any) -> tuple[str, ...]:
     return function.__code__.co_names if inspect.isfunction(function) else ()
 

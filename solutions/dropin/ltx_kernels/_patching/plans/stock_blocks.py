@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from ..._forwards.dispatch import stock_forward
-from ..._forwards.layers.any_attention import is_attention
+from ..._forwards.layers.any_attention import is_attention_block
 from ..._forwards.replacement import Forward, with_own_code
 from ..block_fallback import with_block_fallback
 from ..components import is_transformer, is_unet
@@ -25,7 +25,7 @@ def wrapped_stock_forward(module: nn.Module) -> Forward | None:
     forward = type(module).forward
     if is_unet(module):  # Its blocks have so little Python that only a plan for all saves any.
         return planned(with_model_fallback(_calling(forward)), is_fused=False)
-    if any(map(is_attention, module.children())):
+    if is_attention_block(module):
         return planned(with_block_fallback(_calling(forward)), is_fused=False)
     return with_model_fallback(_calling(forward)) if is_transformer(module) else None
 
