@@ -18,7 +18,7 @@ from ltx_kernels._forwards import thresholds
 from test_training import with_lora
 
 RANKS = 2
-MODES, WRAPPERS = ("ulysses", "ring"), ("DDP", "FSDP2")
+MODES, WRAPPERS = ("ulysses", "ring"), ("DDP", "FSDP2", "FSDP2 with checkpoints")
 # Stock LTX-Video cannot share its mask out among the ranks.
 _LTX = FAMILIES["ltx"]
 _UNMASKED = {"ltx": _LTX.variant(lambda x: _LTX.make_inputs(x) | {"encoder_attention_mask": None})}
@@ -100,6 +100,8 @@ def _gradients(wrapper, rank):
     family, results = FAMILIES["flux"].with_layers(1), {}
     for is_patched in (False, True):
         model = trained = with_lora(family)
+        if wrapper.endswith("checkpoints"):
+            model.enable_gradient_checkpointing()
         report = patch(model) if is_patched else None
         if wrapper == "DDP":
             trained = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
@@ -136,7 +138,8 @@ def main(rank, folder):
         local_attention = _attention_with_lse if mode == "ring" else native
         with mock.patch.object(attention_dispatch, "_native_attention_forward_op", local_attention):
             results[name, mode] = _outputs((FAMILIES | _UNMASKED)[name], mode)
-    results |= {wrapper: _gradients(wrapper, rank) for wrapper in WRAPPERS}
+    with mock.patch.object(thresholds, "MIN_UNPLANNED_ELEMENTS", 2**20):  # For the lean hooks.
+        results |= {wrapper: _gradients(wrapper, rank) for wrapper in WRAPPERS}
     thresholds.MIN_QUERIES = thresholds.MIN_QUANTISED_SIDE = 0
     results["quantised"] = _quantised()
     results |= {mode: _on_our_attention(mode) for mode in MODES}

@@ -169,7 +169,7 @@ def wrapping(function):
 
 
 @pytest.mark.parametrize("name", ["flux", "ltx"])
-def test_a_fused_transformer_block_falls_back_only_if_its_attention_cannot_be_fused(name):
+def test_a_fused_block_falls_back_for_a_processor_but_not_for_a_hook_on_its_attention(name):
     family = MAIN_FAMILIES[name]
     model = family.build()
     report = patch(model.transformer_blocks)  # Or the model would fall back as a whole.
@@ -185,6 +185,17 @@ def test_a_fused_transformer_block_falls_back_only_if_its_attention_cannot_be_fu
     torch.testing.assert_close(found, [found[0]] * 3, rtol=0, atol=0)
     torch.testing.assert_close(found[0], expected, rtol=1e-3, atol=1e-3)
     assert report.fallbacks[SMALL_WITH_OTHER_CODE] == 3 * len(model.transformer_blocks)
+
+
+@pytest.mark.parametrize(("part", "is_trained"), [("ff", False), ("norm2", False), ("attn1", True)])
+def test_any_other_hook_rules_out_too_much_of_a_fused_block(part, is_trained):
+    family = MAIN_FAMILIES["ltx"]
+    model = family.build().requires_grad_(is_trained)
+    expected, report = family.run(model), patch(model.transformer_blocks)
+    getattr(model.transformer_blocks[0], part).register_forward_hook(lambda *_: None)
+    with torch.set_grad_enabled(is_trained):
+        torch.testing.assert_close(family.run(model), expected, rtol=1e-3, atol=1e-3)
+    assert report.fallbacks[SMALL_WITH_OTHER_CODE] == 1
 
 
 def test_attention_that_our_kernel_takes_stays_patched(monkeypatch):

@@ -105,7 +105,7 @@ def test_it_trains(checkpoints):
     report = patch(model)
     with torch.enable_grad():
         assert_same(gradients(LTX, model), gradients(LTX, build()))
-    assert (MODEL_FALLBACK in report.fallbacks) == (checkpoints != "of diffusers")
+    assert MODEL_FALLBACK in report.fallbacks
     assert report.training_calls > 0
 
 

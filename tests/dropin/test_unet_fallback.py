@@ -13,8 +13,9 @@ from diffusers.models.attention_processor import AttnProcessor2_0
 from families.family import drawing, randomised
 from ltx_kernels import patch, unpatch
 from ltx_kernels._forwards import thresholds
-from ltx_kernels._patching.model_fallback import MODEL_FALLBACK
+from ltx_kernels._patching.model_fallback import MODEL_FALLBACK, UNPLANNED_TRAINING
 from test_plans import Doubling
+from test_stock_plans import CALLS_TO_REPLAY
 from test_unet_plans import SDXL, UNet, cross_attentions
 
 
@@ -58,15 +59,12 @@ def test_a_controlnet_too():
     assert report.fallbacks == {MODEL_FALLBACK: 1}
 
 
-@pytest.mark.parametrize("why", ["one processor", "large", "checkpoints"])
+@pytest.mark.parametrize("why", ["one processor", "large"])
 def test_otherwise_our_kernels_run(why, monkeypatch):
     unet = UNet(customise_one if why == "one processor" else customise_all)
     if why == "large":
         monkeypatch.setattr(thresholds, "MIN_UNPLANNED_LATENTS_PER_BLOCK", 1)
-    if why == "checkpoints":
-        unet.model.enable_gradient_checkpointing()
-    with torch.set_grad_enabled(why == "checkpoints"):
-        unet.run()
+    unet.run()
     assert MODEL_FALLBACK not in unet.report.fallbacks
     assert unet.report.kernel_calls > 0
 
@@ -117,6 +115,35 @@ def test_it_trains_with_the_stock_bits(monkeypatch):
 
     torch.testing.assert_close(gradients(unet.model), gradients(unet.stock), rtol=0, atol=0)
     assert unet.report.fallbacks[MODEL_FALLBACK] == 1
+
+
+@pytest.mark.usefixtures("repeatable_gradients")
+@pytest.mark.parametrize("has_checkpoints", [False, True])
+def test_in_training_one_hook_is_enough_until_it_goes(has_checkpoints, monkeypatch):
+    monkeypatch.setattr(thresholds, "MIN_LONE_ELEMENTS", 2**25)
+    monkeypatch.setattr(thresholds, "MIN_UNPLANNED_ELEMENTS", 2**20)
+    unet = UNet(lambda x: has_checkpoints and x.enable_gradient_checkpointing())
+
+    @torch.enable_grad()
+    def gradients(model):
+        weights = list(model.requires_grad_().parameters())
+        return torch.autograd.grad(unet.run(0, model).square().sum(), weights)
+
+    expected = gradients(unet.stock)
+    with unet.model.mid_block.register_forward_hook(lambda *_: None):
+        for _ in range(3):
+            torch.testing.assert_close(gradients(unet.model), expected, rtol=0, atol=0)
+        assert unet.report.fallbacks[UNPLANNED_TRAINING] > 0
+        assert unet.report.kernel_calls == 0
+        unet.run()
+        assert unet.report.kernel_calls > 0  # In inference, its parts still gain.
+    fallbacks = unet.report.fallbacks[UNPLANNED_TRAINING]
+    patch(unet.model)
+    for _ in range(CALLS_TO_REPLAY):
+        replays = unet.report.plan_replays
+        torch.testing.assert_close(gradients(unet.model), expected, rtol=0, atol=0)
+    assert unet.report.plan_replays == replays + 1
+    assert unet.report.fallbacks[UNPLANNED_TRAINING] == fallbacks
 
 
 def test_a_call_on_another_thread_meanwhile_is_right_and_leaves_it_patched():

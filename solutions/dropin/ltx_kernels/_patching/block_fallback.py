@@ -17,7 +17,7 @@ from .._forwards import thresholds
 from .._forwards.dispatch import next_tier, unsupported_training_reason
 from .._forwards.interception import unsupported_context_reason
 from .._forwards.layers.fused.memory_format import Scope
-from .._forwards.layers.fused.observers import holds_other_code, holds_other_code_in_attention
+from .._forwards.layers.fused.observers import holds_costly_other_code, holds_other_code
 from .._forwards.layers.fused.sdpa_mode import autograd_state
 from .._forwards.replacement import Forward, with_own_code
 from .._forwards.usage import USAGE, count_call
@@ -32,18 +32,20 @@ class _Fallback(threading.local):
     #: While a block has fallen back: autograd's state at its start. A call in another state is
     #: within a further checkpoint, whose second pass will run without that block.
     state: object = None
+    #: Why the outermost such block, or the model, has.
+    reason = ""
 
 
 _fallback = _Fallback()
 
 
 @functools.cache
-def with_block_fallback(ours: Forward, *, attention_only: bool = False) -> Forward:
+def with_block_fallback(ours: Forward, *, gains_in_training: bool = False) -> Forward:
     """For a block. It decides by the call alone, so both passes of a checkpoint decide alike.
 
-    With `attention_only`, it falls back only for other code within its attention.
+    One that `gains_in_training`, from a plan for its fused forward, falls back only for other code.
     """
-    test = holds_other_code_in_attention if attention_only else holds_other_code
+    test = holds_costly_other_code if gains_in_training else holds_other_code
 
     def reason_for(block: nn.Module, *arguments: Any) -> str:
         if unsupported_context_reason():
@@ -53,7 +55,7 @@ def with_block_fallback(ours: Forward, *, attention_only: bool = False) -> Forwa
             return ""
         if test(block):
             return SMALL_WITH_OTHER_CODE
-        if attention_only or unsupported_training_reason(block, *tensors) != NEEDS_GRADIENT:
+        if gains_in_training or unsupported_training_reason(block, *tensors) != NEEDS_GRADIENT:
             return ""
         return SMALL_IN_TRAINING
 
@@ -62,8 +64,25 @@ def with_block_fallback(ours: Forward, *, attention_only: bool = False) -> Forwa
             return ours(block, *args, **kwargs)
         return fall_back(block, reason, args, kwargs)
 
-    vars(with_own_code(forward, ours))["holds_other_code"] = test  # For model_fallback.py.
+    vars(with_own_code(forward, ours))["holds_other_code"] = test  # For those that decide for it.
     return forward
+
+
+def lasting_fallback(ours: Forward, block: nn.Module) -> Forward | None:
+    """For a small call in a checkpoint: a forward that falls back even if the block's hooks and
+    processors change. None if it has no reason to."""
+    test = getattr(ours, "holds_other_code", None)
+    if test is None or unsupported_context_reason():
+        return None
+    if _fallback.reason not in ("", SMALL_IN_TRAINING):  # The second pass will not see that.
+        return _falling_back(_fallback.reason)
+    if test is holds_other_code:
+        return ours  # Training is reason enough.
+    return _falling_back(SMALL_WITH_OTHER_CODE) if test(block) else None
+
+
+def _falling_back(reason: str) -> Forward:
+    return lambda block, /, *args, **kwargs: fall_back(block, reason, args, kwargs)
 
 
 def fall_back(module: nn.Module, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -71,12 +90,13 @@ def fall_back(module: nn.Module, reason: str, args: tuple[Any, ...], kwargs: dic
     count_call(module, reason)
     keeps_layers = reason == SMALL_IN_TRAINING or _fallback.state or USAGE not in module.__dict__
     forward = type(module).forward if keeps_layers else call_with_stock_layers
-    before, _fallback.state = _fallback.state, autograd_state()
+    before = _fallback.state, _fallback.reason
+    _fallback.state, _fallback.reason = autograd_state(), before[1] or reason
     try:
         with Scope(is_open=False):
             return forward(module, *args, **kwargs)
     finally:
-        _fallback.state = before
+        _fallback.state, _fallback.reason = before
 
 
 @functools.cache

@@ -1,6 +1,6 @@
-"""Runs a whole model as stock, if the CPU limits it and most of its blocks hold other code.
+"""Runs a whole model as stock, if the CPU limits it and plans cannot help.
 
-Such blocks have no plans. Each would fall back by itself, but deciding that once costs less.
+Blocks that hold other code have none. Each would fall back by itself, but deciding once costs less.
 """
 
 import functools
@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from .._forwards import thresholds
 from .._forwards.interception import unsupported_context_reason
 from .._forwards.layers.any_attention import is_attention_block
-from .._forwards.layers.fused.observers import holds_other_code_in_attention, is_observed
+from .._forwards.layers.fused.observers import holds_costly_other_code, is_observed
 from .._forwards.replacement import Forward, with_own_code
 from .._forwards.usage import USAGE
 from .binding import REPLAYER
@@ -25,6 +25,7 @@ from .components import is_unet
 from .stack_chunks import with_own_chunk
 
 MODEL_FALLBACK = "the model is small, and most of its blocks hold a hook or other code"
+UNPLANNED_TRAINING = "the UNet is too small to gain in training without a plan"
 #: With such a share of blocks free of other code, their plans pay for the checks in the rest. A
 #: UNet needs more, since it also has many small layers between its blocks.
 _PLAIN_IN_TRANSFORMER, _PLAIN_IN_UNET = 1 / 16, 1 / 2
@@ -36,34 +37,39 @@ def with_model_fallback(ours: Forward) -> Forward:
 
     def forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         sample = args[0] if args else kwargs.get("sample", kwargs.get("hidden_states"))
-        if is_dynamo_compiling() or not _should_fall_back(model, sample):
+        if is_dynamo_compiling() or not (reason := _reason_for(model, sample)):
             return ours(model, *args, **kwargs)
-        return fall_back(model, MODEL_FALLBACK, args, kwargs)
+        return fall_back(model, reason, args, kwargs)
 
     return with_own_chunk(with_own_code(forward, ours))  # Our wrappers deepen the stack within.
 
 
-def _should_fall_back(model: nn.Module, sample: object) -> bool:
+def _reason_for(model: nn.Module, sample: object) -> str:
     replayer = model.__dict__.get(REPLAYER)
     if (
         type(sample) is not Tensor
         or USAGE not in model.__dict__
         or unsupported_context_reason()
-        or (torch.is_grad_enabled() and _has_checkpoints(model))
         # A graph's replay costs the CPU nothing.
         or (replayer is not None and not replayer.has_refused)
     ):
-        return False
-    if is_unet(model):
-        limit = thresholds.MIN_UNPLANNED_LATENTS_PER_BLOCK * len(_blocks_of(model))
-        return sample.numel() < limit and _holds_for_most(is_observed, model, _PLAIN_IN_UNET)
-    is_small = _block_input_elements(model, sample) < thresholds.MIN_UNPLANNED_ELEMENTS
-    return is_small and _holds_for_most(_would_fall_back, model, _PLAIN_IN_TRANSFORMER)
+        return ""
+    if not is_unet(model):
+        is_small = _block_input_elements(model, sample) < thresholds.MIN_UNPLANNED_ELEMENTS
+        is_due = is_small and _holds_for_most(_would_fall_back, model, _PLAIN_IN_TRANSFORMER)
+        return MODEL_FALLBACK if is_due else ""
+    if sample.numel() >= thresholds.MIN_UNPLANNED_LATENTS_PER_BLOCK * len(_blocks_of(model)):
+        return ""
+    if _holds_for_most(is_observed, model, _PLAIN_IN_UNET):
+        return MODEL_FALLBACK
+    # In training, the plans of its parts would take longer to check than they save.
+    planner = model.__dict__[USAGE].planner
+    return UNPLANNED_TRAINING if torch.is_grad_enabled() and planner and planner.is_refused else ""
 
 
 def _would_fall_back(block: nn.Module) -> bool:
     usage = block.__dict__.get(USAGE)
-    test = (usage and usage.forward.holds_other_code) or holds_other_code_in_attention
+    test = (usage and usage.forward.holds_other_code) or holds_costly_other_code
     return bool(test(block))
 
 
@@ -88,12 +94,6 @@ def _block_input_elements(transformer: Any, sample: Tensor) -> float:
         return math.inf
     pixels = 1 if sample.dim() == 3 else patch / channels[1]
     return float(sample.numel() / channels[0] / pixels * width)
-
-
-def _has_checkpoints(model: Any) -> bool:
-    """Within those each block decides for itself, since the second pass runs without the model."""
-    holders = model.down_blocks if is_unet(model) else (model,)
-    return any(getattr(x, "gradient_checkpointing", False) for x in holders)
 
 
 def _blocks_of(model: nn.Module) -> list[weakref.ref[nn.Module]]:

@@ -26,7 +26,9 @@ from .guards import guard_on_forward, make_guards, unsupported_module_reason
 from .model_fallback import with_model_fallback
 from .plans.planner import planned
 from .plans.stock_blocks import wrapped_stock_forward
+from .recomputation.passes import with_linked_passes
 from .report import PatchReport
+from .stock_layers import STOCK_IN_TRAINING
 
 REPLACEMENTS = (*layers.REPLACEMENTS, *models.REPLACEMENTS)
 # Classes that a user would expect to be patched, so that the report must account for them.
@@ -149,12 +151,15 @@ def _replace(module: nn.Module, replacement: Replacement | None) -> tuple[str | 
     if recognised is not None:
         guards = guard_on_forward(type(module))
         forward = recognised.forward
+        if not isinstance(module, STOCK_IN_TRAINING):
+            forward = with_linked_passes(forward)
         if recognised.in_fallback is not None:
             forward = bypassed_in_fallback(forward)
         is_installed = _install(module, forward, guards, recognised.is_pure, recognised.in_fallback)
         return recognised.label, reason if is_installed or not recognised.label else _CUSTOMISED
     if stock := wrapped_stock_forward(module):
-        _install(module, bypassed_in_fallback(stock), guard_on_forward(type(module)), False, None)
+        forward = bypassed_in_fallback(with_linked_passes(stock))
+        _install(module, forward, guard_on_forward(type(module)), False, None)
     else:
         _restore(module)  # An earlier `patch` may have found it unchanged.
     if not reason and _LOOKALIKE.search(name := type(module).__name__):
@@ -168,11 +173,12 @@ def _fused_forward(module: nn.Module, replacement: Replacement) -> Forward:
     if replacement.falls_back_if_small:
         forward = with_block_fallback(forward)
     elif is_attention_block(module):
-        forward = with_block_fallback(forward, attention_only=True)
+        forward = with_block_fallback(forward, gains_in_training=True)
     if is_unet(module):
         forward = with_model_fallback(forward)
     if module._modules and not _changes_a_cache(type(module).forward):
         forward = planned(forward, is_fused=True)
+    forward = with_linked_passes(forward)
     return forward if is_diffusers_rms_norm(module) else bypassed_in_fallback(forward)
 
 

@@ -8,7 +8,7 @@ from .._operators.library import wgmma_reasons
 from .block_fallback import SMALL_WITH_OTHER_CODE
 from .components import Census
 from .graphs.counts import GraphCounts
-from .model_fallback import MODEL_FALLBACK
+from .model_fallback import MODEL_FALLBACK, UNPLANNED_TRAINING
 
 _KINDS = (usage.LINEAR, usage.ATTENTION, usage.CONVOLUTION)
 _SHOWN_REASONS = 3
@@ -134,7 +134,8 @@ class PatchReport:
             yield f"{share:7.1%} of {kind}"
             for reason, flops in list(self._stock(kind).items())[:_SHOWN_REASONS]:
                 yield f"{flops / total:15.1%} did not: {reason}"
-        if calls := sum(self.fallbacks.get(x, 0) for x in (MODEL_FALLBACK, SMALL_WITH_OTHER_CODE)):
+        with_stock_layers = MODEL_FALLBACK, UNPLANNED_TRAINING, SMALL_WITH_OTHER_CODE
+        if calls := sum(self.fallbacks.get(x, 0) for x in with_stock_layers):
             yield f"Not counted: the stock layers in {calls} calls of a small block or model"
         if added := self.added:
             yield f"Added after patch, so not patched or counted (patch again): {_listed(added)}"

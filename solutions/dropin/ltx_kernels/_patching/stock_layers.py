@@ -25,7 +25,7 @@ from .binding import is_bound_by_us
 _FORWARD = repeat("forward")
 #: A checkpoint within the call will find its layers patched again in its second pass. So in
 #: training only these are taken, which then run their stock code anyway.
-_STOCK_IN_TRAINING = (nn.Linear, nn.Conv2d, nn.Conv3d)
+STOCK_IN_TRAINING = (nn.Linear, nn.Conv2d, nn.Conv3d)
 
 
 def call_with_stock_layers(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -62,7 +62,7 @@ class _Layers:
             for x, forward in found.items()
             if is_bound_by_us(forward)
             and not is_diffusers_rms_norm(x)
-            and (isinstance(x, _STOCK_IN_TRAINING) if may_train else not is_attention(x))
+            and (isinstance(x, STOCK_IN_TRAINING) if may_train else not is_attention(x))
         ]
         self._states, self._forwards = list(map(vars, layers)), [found[x] for x in layers]
         attentions = list(filter(is_attention, found))

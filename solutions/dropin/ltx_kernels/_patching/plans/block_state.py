@@ -57,8 +57,6 @@ class BlockState:
         self._containers = Containers()
         self._members: list[dict[str, Any]] = []
         processors = [vars(x)["processor"] for x in modules if "processor" in vars(x)]
-        for holder in (*modules, *processors):
-            self._watch_attributes(holder, WRAPPERS if holder is block else ())
         self._processors, self._processor_classes = processors, list(map(type, processors))
         guards = [vars(x)[USAGE].guards for x in modules if USAGE in vars(x)]
         #: The classes and files whose code a call may run.
@@ -67,6 +65,9 @@ class BlockState:
             *(owner for each in guards for owner, _, _ in each.helpers),
         }
         self._code = Namespaces(self.code_owners)
+        # Last, since it takes longest, and a block with a user's processor is tried now and again.
+        for holder in (*modules, *processors):
+            self._watch_attributes(holder, WRAPPERS if holder is block else ())
 
         members = self._read_members()
         self._names = list(chain.from_iterable(self._members))

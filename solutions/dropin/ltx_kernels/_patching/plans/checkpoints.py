@@ -15,6 +15,7 @@ from torch import nn
 
 from ..._forwards.mirroring import locate, unsupported_function_reason
 from ..components import is_unet
+from ..recomputation.passes import call_with_linked_passes
 
 #: It defines the checkpoint that serves unless the user gives another, which may do anything.
 MIRRORED = "diffusers.models.modeling_utils:ModelMixin.enable_gradient_checkpointing"
@@ -65,10 +66,15 @@ def _shown(
 ) -> Any:
     if threading.get_ident() != thread:
         return checkpoint(module, *args)
+    linked = functools.partial(_linked, checkpoint)
     waiting = [listener]  # The second pass runs as usual, and must not keep a recording alive.
 
     def run(*args: Any) -> Any:
-        return waiting.pop().first_pass(checkpoint, module, args) if waiting else module(*args)
+        return waiting.pop().first_pass(linked, module, args) if waiting else module(*args)
 
     with listener.unobserved():
         return checkpoint(run, *args)
+
+
+def _linked(checkpoint: Checkpoint, function: Callable[..., Any], *args: Any) -> Any:
+    return checkpoint(functools.partial(call_with_linked_passes, function), *args)

@@ -69,6 +69,8 @@ class Planner:
         self._has_planned = False
         #: Calls that need no key, since something in the block has ruled out every plan.
         self._pause = 0
+        #: Whether the present call runs without a plan because one has been ruled out.
+        self.is_refused = False
 
     def forget(self) -> None:
         self._states, self._signatures = {}, {}
@@ -85,6 +87,7 @@ class Planner:
     def __call__(
         self, forward: Forward, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        self.is_refused = False
         try:
             arguments = Arguments(args, kwargs)
         except UnknownArgumentError:
@@ -118,6 +121,7 @@ class Planner:
             signature.is_busy = _keeps_gpu_busy(block, arguments.tensors[0])
             if not signature.is_busy and (state := self._plannable_state(block, signature)):
                 return self._record(forward, block, arguments, state, signature)
+        self.is_refused = self._pause > 0 or type(signature.outcome) is Refusal
         # Not on a first call: a timestep that is a Python number makes every call a first one.
         covers = signature.calls > 1 and not signature.retry_at
         # Images shrink within a UNet, so the blocks there must judge for themselves.

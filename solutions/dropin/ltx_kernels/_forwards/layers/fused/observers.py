@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
+from ...dispatch import is_training
 from ...hooks import stored_forwards
 from ...usage import USAGE
 
@@ -43,17 +44,23 @@ def holds_other_code(module: nn.Module, skipped_class: str = "") -> bool:
     return False
 
 
-def holds_other_code_in_attention(block: nn.Module) -> bool:
-    """Leaves out a hook on an attention module itself, which can still have a plan beneath that."""
-    children: list[Any] = [x for x in block._modules.values() if x is not None]
-    return any(
-        _has_other_processor(x) or holds_other_code(x)
-        for x in children
-        if "processor" in x.__dict__ or "processor" in x._modules
-    )
+def holds_costly_other_code(block: nn.Module) -> bool:
+    """Like `holds_other_code`, but in inference it leaves out a hook on an attention module itself.
+
+    A fused block then still gains, since that module has a plan beneath its hook.
+    """
+    if torch.is_grad_enabled() or is_training():
+        return holds_other_code(block)
+    for child in block._modules.values():
+        if child is not None:
+            is_attention = "processor" in child.__dict__ or "processor" in child._modules
+            test = has_other_processor if is_attention else runs_other_code
+            if test(child) or holds_other_code(child):
+                return True
+    return False
 
 
-def _has_other_processor(module: Any) -> bool:
+def has_other_processor(module: Any) -> bool:
     return "processor" in module.__dict__ and not _is_from_library(type(module.processor))
 
 
@@ -66,7 +73,7 @@ def _is_from_library(kind: type) -> bool:
 
 def runs_other_code(module: Any) -> bool:
     """Like `is_observed`, but leaves out the modules within it."""
-    if module._forward_hooks or module._forward_pre_hooks or _has_other_processor(module):
+    if module._forward_hooks or module._forward_pre_hooks or has_other_processor(module):
         return True
     # Quantisers bring Linears of their own.
     if not _is_from_library(type(module)) and not isinstance(module, nn.Linear):
