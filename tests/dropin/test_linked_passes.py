@@ -163,6 +163,15 @@ def test_a_hook_that_has_gone_is_not_called_again_and_a_tape_does_not_serve_its_
     assert len(calls) == 1
 
 
+def test_a_processor_may_go_before_the_backward_pass_of_every_step():
+    model = checkpointed(FLUX)
+    expected, report = gradients(FLUX, copy.deepcopy(model)), patch(model)
+    own = functools.partial(own_processor, model.transformer_blocks[0].attn)
+    for _ in range(CALLS_TO_REPLAY + 1):
+        assert_same(step(FLUX, model, own), expected)
+    assert report.refused_plans
+
+
 def test_calls_with_and_without_a_hook_may_share_a_backward_pass():
     def found(model):
         loss = FLUX.run(model).square().sum()

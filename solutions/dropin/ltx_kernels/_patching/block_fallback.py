@@ -78,7 +78,15 @@ def lasting_fallback(ours: Forward, block: nn.Module) -> Forward | None:
         return _falling_back(_fallback.reason)
     if test is holds_other_code:
         return ours  # Training is reason enough.
-    return _falling_back(SMALL_WITH_OTHER_CODE) if test(block) else None
+    # The test is slow, and a block that may still have a plan would take it on every call.
+    is_due = is_refused(block) and test(block)
+    return _falling_back(SMALL_WITH_OTHER_CODE) if is_due else None
+
+
+def is_refused(module: nn.Module) -> bool:
+    """Whether its planner has ruled a plan out."""
+    usage = module.__dict__.get(USAGE)
+    return bool(usage and usage.planner and usage.planner.is_refused)
 
 
 def _falling_back(reason: str) -> Forward:

@@ -20,7 +20,7 @@ from .._forwards.layers.fused.observers import holds_costly_other_code, is_obser
 from .._forwards.replacement import Forward, with_own_code
 from .._forwards.usage import USAGE
 from .binding import REPLAYER
-from .block_fallback import fall_back
+from .block_fallback import fall_back, is_refused
 from .components import is_unet
 from .stack_chunks import with_own_chunk
 
@@ -63,8 +63,7 @@ def _reason_for(model: nn.Module, sample: object) -> str:
     if _holds_for_most(is_observed, model, _PLAIN_IN_UNET):
         return MODEL_FALLBACK
     # In training, the plans of its parts would take longer to check than they save.
-    planner = model.__dict__[USAGE].planner
-    return UNPLANNED_TRAINING if torch.is_grad_enabled() and planner and planner.is_refused else ""
+    return UNPLANNED_TRAINING if torch.is_grad_enabled() and is_refused(model) else ""
 
 
 def _would_fall_back(block: nn.Module) -> bool:

@@ -69,7 +69,7 @@ class Planner:
         self._has_planned = False
         #: Calls that need no key, since something in the block has ruled out every plan.
         self._pause = 0
-        #: Whether the present call runs without a plan because one has been ruled out.
+        #: Whether the latest call has no plan because one has been ruled out.
         self.is_refused = False
 
     def forget(self) -> None:
