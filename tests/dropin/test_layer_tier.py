@@ -88,6 +88,15 @@ def test_a_model_of_few_tokens_gets_only_what_saves_launches(monkeypatch):
     assert "77 tokens are too few" in str(report)
 
 
+def test_quick_gelu_counts_its_calls_and_follows_a_new_forward_of_its_class(monkeypatch):
+    activation, x = transformers.activations.QuickGELUActivation(), drawing()(3, 8)
+    expected, report = activation(x), patch(activation)
+    torch.testing.assert_close(activation(x), expected)
+    monkeypatch.setattr(type(activation), "forward", lambda _, x: x.relu())
+    assert torch.equal(activation(x), x.relu())
+    assert (report.kernel_calls, sum(report.fallbacks.values())) == (1, 1)
+
+
 def test_a_norm_of_transformers_that_computes_something_else_is_left(monkeypatch):
     llama = transformers.models.llama.modeling_llama
     monkeypatch.setattr(llama.torch, "rsqrt", torch.reciprocal)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from ..._operators.activation import gelu
 from ..._operators.rms_norm import rmsnorm_operator
@@ -19,6 +20,7 @@ from ..dispatch import dispatch_call, guarded_by
 from ..interception import outside_own_mode, unsupported_context_reason
 from ..mirroring import own_function
 from ..replacement import Recognised
+from ..usage import CALLS, USAGE
 from .fused.norms import unsupported_eps_reason
 from .rms_norm import unsupported_rms_norm_reason
 
@@ -98,17 +100,19 @@ def _tanh_gelu(_module: Any, input: Tensor) -> Tensor:
 def _quick_gelu(module: Any, input: Tensor) -> Any:
     """The gradient of softplus is a sigmoid, so this is `x * sigmoid(slope * x)` in one kernel.
 
-    The kernel is torch's, and so takes any device and dtype.
+    The kernel is torch's, and so takes any device and dtype. The two launches that it saves are all
+    that CLIP gains, and `dispatch_call` would cost about as much. So the usual call goes round it.
     """
-    reason = unsupported_context_reason() or ("" if _is_dense(input) else "the input is not dense")
-    if not dispatch_call(module, reason):
+    reason = unsupported_context_reason()
+    is_plain = type(input) is Tensor and input.layout is torch.strided and not input.is_nested
+    if not (reason or (is_plain and input.is_floating_point())):
+        reason = "the input is not dense"
+    usage = None if reason or is_dynamo_compiling() else module.__dict__.get(USAGE)
+    if usage is not None and type(module).forward is usage.guards.stock_forward:
+        usage.counts[CALLS, ""] += 1
+    elif not dispatch_call(module, reason):
         return type(module).forward(module, input)
     return _softplus_backward(input, input, _QUICK_GELU_SLOPE, _SATURATED)
-
-
-def _is_dense(input: Tensor) -> bool:
-    is_plain = type(input) is Tensor and input.layout is torch.strided and not input.is_nested
-    return is_plain and input.is_floating_point()
 
 
 RECOGNISED = (
