@@ -202,6 +202,19 @@ def test_a_hook_that_the_first_pass_adds_acts_in_the_second():
     assert_same(found(model), expected)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "convert", [torch.jit.script, functools.partial(torch.compile, backend="eager")]
+)
+def test_a_block_may_hold_a_scripted_or_compiled_module(convert):
+    model = checkpointed(FLUX)
+    expected, block = gradients(FLUX, copy.deepcopy(model)), model.transformer_blocks[0]
+    block.norm2 = convert(block.norm2)
+    patch(model)
+    hooked = functools.partial(block.attn.norm_q.register_forward_hook, nothing)
+    assert_same(step(FLUX, model, hooked), expected)
+
+
 def test_a_checkpoint_may_hold_one_module_twice_or_only_a_layer():
     def found(ff):
         x = drawing()(2, 5, ff.net[2].in_features // 4).requires_grad_()
