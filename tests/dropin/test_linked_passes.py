@@ -202,11 +202,11 @@ def test_a_hook_that_the_first_pass_adds_acts_in_the_second():
     assert_same(found(model), expected)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize(
-    "convert", [torch.jit.script, functools.partial(torch.compile, backend="eager")]
-)
-def test_a_block_may_hold_a_scripted_or_compiled_module(convert):
+@pytest.mark.parametrize("is_scripted", [False, True])
+def test_a_block_may_hold_a_compiled_or_scripted_module(is_scripted):
+    if is_scripted and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+    convert = torch.jit.script if is_scripted else functools.partial(torch.compile, backend="eager")
     model = checkpointed(FLUX)
     expected, block = gradients(FLUX, copy.deepcopy(model)), model.transformer_blocks[0]
     block.norm2 = convert(block.norm2)
