@@ -19,6 +19,7 @@ from ltx_kernels._forwards import thresholds
 from ltx_kernels._patching.recomputation.lean_hooks import IS_KNOWN_TORCH
 from ltx_kernels._patching.recomputation.passes import call_with_linked_passes
 from test_block_fallback import LARGE, with_own_processors
+from test_linked_passes import checkpointed
 from test_stock_plans import CALLS_TO_REPLAY
 from test_training import assert_same, gradients
 
@@ -239,13 +240,6 @@ def test_a_checkpoint_may_save_more_before_and_after(function):
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
-def checkpointed(name, prepare):
-    model = FAMILIES[name].build().train().requires_grad_()
-    prepare(model)
-    model.enable_gradient_checkpointing()
-    return model
-
-
 def with_one_hook(model):
     next(x for x in model.modules() if hasattr(x, "processor")).register_forward_hook(
         lambda *_: None
@@ -263,7 +257,8 @@ def test_a_patched_model_keeps_every_checkpoint_and_each_is_lean(name, prepare, 
             model.zero_grad()
             return gradients(FAMILIES[name], model), sum(sizes)
 
-    model = checkpointed(name, prepare)
+    model = checkpointed(FAMILIES[name])
+    prepare(model)
     expected, most = saved_outside_checkpoints(copy.deepcopy(model))
     functions = [vars(x).get("_gradient_checkpointing_func") for x in model.modules()]
     patch(model)
@@ -282,7 +277,7 @@ def test_a_patched_model_keeps_every_checkpoint_and_each_is_lean(name, prepare, 
 @pytest.mark.parametrize("part", ["Transformer2DModel", "BasicTransformerBlock"])
 def test_parts_of_the_model_may_be_compiled(part):
     torch.compiler.reset()
-    model = checkpointed("sdxl", lambda _: None)
+    model = checkpointed(FAMILIES["sdxl"])
     expected = gradients(FAMILIES["sdxl"], copy.deepcopy(model))
     patch(model)
     found = next(x for x in model.modules() if type(x).__name__ == part)

@@ -48,13 +48,11 @@ def with_block_fallback(ours: Forward, *, gains_in_training: bool = False) -> Fo
     test = holds_costly_other_code if gains_in_training else holds_other_code
 
     def reason_for(block: nn.Module, *arguments: Any) -> str:
-        if unsupported_context_reason():
-            return ""
-        tensors = [x for x in arguments if type(x) is Tensor]
-        if max(map(Tensor.numel, tensors), default=math.inf) >= thresholds.MIN_UNPLANNED_ELEMENTS:
+        if unsupported_context_reason() or not is_small_call(*arguments):
             return ""
         if test(block):
             return SMALL_WITH_OTHER_CODE
+        tensors = [x for x in arguments if type(x) is Tensor]
         if gains_in_training or unsupported_training_reason(block, *tensors) != NEEDS_GRADIENT:
             return ""
         return SMALL_IN_TRAINING
@@ -66,6 +64,12 @@ def with_block_fallback(ours: Forward, *, gains_in_training: bool = False) -> Fo
 
     vars(with_own_code(forward, ours))["holds_other_code"] = test  # For those that decide for it.
     return forward
+
+
+def is_small_call(*arguments: Any) -> bool:
+    """One without a tensor is not."""
+    sizes = [x.numel() for x in arguments if type(x) is Tensor]
+    return max(sizes, default=math.inf) < thresholds.MIN_UNPLANNED_ELEMENTS
 
 
 def lasting_fallback(ours: Forward, block: nn.Module) -> Forward | None:

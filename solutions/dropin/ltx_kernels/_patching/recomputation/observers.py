@@ -40,7 +40,7 @@ class Observers:
     """Those of one call of a module. Without one, only those that act on all modules."""
 
     def __init__(self, module: nn.Module | None) -> None:
-        #: The modules whose forwards of ours have run, which one that replaces them may not call.
+        #: The modules within it that ran our forward in the first pass.
         self.entered: set[nn.Module] = set()
         self._module, self._next_hook = module, RemovableHandle.next_id
         self._places, self._processors = _find(module)
@@ -55,10 +55,7 @@ class Observers:
         if places == self._places:
             return contextlib.nullcontext()
         gone, new = self._places - places, places - self._places
-        values = {place: _stand_in(*place) for place in gone - {_FUNCTIONS}}
-        for holder, name in gone:
-            if name == "forward" and holder not in self.entered:
-                values[holder, name] = functools.partial(type(holder).forward, holder)
+        values = {place: _stand_in(*place, self.entered) for place in gone - {_FUNCTIONS}}
         for holder, name in new:
             if name in (*HOOKS, *_GLOBAL_HOOKS):
                 values[holder, name] = OrderedDict()
@@ -103,8 +100,10 @@ def _find(module: nn.Module | None) -> tuple[set[Place], dict[nn.Module, object]
     return places, processors
 
 
-def _stand_in(holder: Any, name: str) -> object:
+def _stand_in(holder: Any, name: str, entered: set[nn.Module]) -> object:
     """Like the attribute as it is now, but our forwards take it for other code."""
+    if name == "forward" and holder not in entered:  # What had replaced ours did not call it.
+        return functools.partial(type(holder).forward, holder)
     value = getattr(holder, name)
     if name == "processor":
         value = copy.copy(value)

@@ -7,14 +7,13 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.compiler import is_dynamo_compiling
 
-from ..._forwards import thresholds
 from ..._forwards.dispatch import stock_forward
 from ..._forwards.replacement import Forward, with_own_code
-from ..block_fallback import lasting_fallback
+from ..block_fallback import is_small_call, lasting_fallback
 from .lean_hooks import IS_KNOWN_TORCH, LeanHooks
 from .observers import Observers
 
@@ -62,13 +61,14 @@ class _Pass:
             self._entered.add(module)
             return ours(module, *args, **kwargs)
         try:
-            return (self._record if self._is_first else self._repeat)(ours, module, args, kwargs)
+            if self._is_first:
+                return self._record(ours, module, args, kwargs)
+            return self._repeat(module, args, kwargs)
         finally:
             self._entered = None
 
     def _record(self, ours: Forward, module: Any, args: Any, kwargs: Any) -> Any:
-        sizes = [x.numel() for x in (*args, *kwargs.values()) if type(x) is Tensor]
-        is_small = bool(sizes) and max(sizes) < thresholds.MIN_UNPLANNED_ELEMENTS
+        is_small = is_small_call(*args, *kwargs.values())
         fallback = lasting_fallback(ours, module) if is_small else None
         observers = Observers(None if fallback else module)
         call = _Call(
@@ -81,7 +81,7 @@ class _Pass:
         observers.end_first_pass()
         return result
 
-    def _repeat(self, _ours: Forward, module: Any, args: Any, kwargs: Any) -> Any:
+    def _repeat(self, module: Any, args: Any, kwargs: Any) -> Any:
         calls, place = self._calls[module], self._repeated[module]
         if place == len(calls):  # Other code stood in our forward's place, or it was not patched.
             return stock_forward(module)(module, *args, **kwargs)
